@@ -1,0 +1,1 @@
+"""The actor role: environments, exploration, play into chunks, and evaluation."""

@@ -1,0 +1,88 @@
+"""Atari games under the noop and sticky protocols: 4 frames a step, and stacks of four grey 84x84 frames."""
+
+from typing import Any
+
+import ale_py
+import gymnasium as gym
+import numpy as np
+from ale_py.vector_env import AtariVectorEnv
+
+from qfleet.actors.envs.base import Outcome, to_flags
+from qfleet.common.config import EnvConfig
+from qfleet.common.task import Task
+
+STACK = 4
+FRAMES_PER_STEP = 4
+GAME_CAP_STEPS = 27_000
+_NOOP_MAX = 30
+_STICKY_PROBABILITY = 0.25
+
+ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+
+
+class AtariEnvs:
+    """ale-py's C++ vector environment on one thread."""
+
+    def __init__(self, config: EnvConfig, seeds: np.ndarray) -> None:
+        sticky = config.protocol == "sticky"
+        self.vector = AtariVectorEnv(
+            config.id,
+            len(seeds),
+            num_threads=1,
+            autoreset_mode="SameStep",
+            episodic_life=False,
+            life_loss_info=False,
+            reward_clipping=False,
+            repeat_action_probability=_STICKY_PROBABILITY if sticky else 0.0,
+            noop_max=0 if sticky else _NOOP_MAX,
+            use_fire_reset=not sticky,
+            full_action_space=config.full_action_space,
+            max_num_frames_per_episode=(config.max_steps or GAME_CAP_STEPS) * FRAMES_PER_STEP,
+        )
+        space = gym.spaces.Box(0, 255, (STACK, 84, 84), np.uint8)
+        self.task = Task(space, len(self.vector.ale.get_action_set()), 0, STACK, FRAMES_PER_STEP, images=True)
+        self.observations: np.ndarray
+        self.observations, self.info = self.vector.reset(seed=seeds)
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        if actions.min() < 0 or actions.max() >= self.task.actions:  # ale-py would hang
+            raise ValueError(f"Actions should be from 0 to {self.task.actions - 1}, not {actions}.")
+        lives = self.info["lives"]
+        self.observations, rewards, terminated, truncated, self.info = self.vector.step(actions)
+        reached, ended = self.observations, terminated | truncated
+        if ended.any():
+            reached = reached.copy()
+            reached[ended] = self.info["final_obs"][ended]  # the other rows are uninitialised
+        life_lost = (self.info["lives"] < lives) & ~ended  # where a game ended, these are the new game's lives
+        return Outcome(reached, rewards.astype(np.float64), to_flags(terminated, truncated, life_lost))
+
+    def close(self) -> None:
+        self.vector.close()
+
+
+class _NoopStart(gym.Wrapper):
+    """Starts a game as the vector environment does: FIRE where the game has it, then no-ops, under 30 frames in all."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        meanings = self.env.get_wrapper_attr("get_action_meanings")()
+        fire = [meanings.index("FIRE")] if "FIRE" in meanings else []
+        for action in fire + [0] * (int(self.np_random.integers(_NOOP_MAX)) - len(fire)):
+            observation, _, _, _, info = self.env.step(action)
+        return observation, info
+
+
+def make_env(config: EnvConfig, render_mode: Any = None) -> gym.Env:
+    """One game that can render, which the vector environment cannot. Its observations are the same, byte for byte."""
+    sticky = config.protocol == "sticky"
+    env: gym.Env = ale_py.AtariEnv(
+        config.id,
+        obs_type="grayscale",
+        frameskip=1,
+        repeat_action_probability=_STICKY_PROBABILITY if sticky else 0.0,
+        full_action_space=config.full_action_space,
+        render_mode=render_mode,
+    )
+    env = gym.wrappers.AtariPreprocessing(env if sticky else _NoopStart(env), noop_max=0, frame_skip=FRAMES_PER_STEP)
+    env = gym.wrappers.FrameStackObservation(env, STACK, padding_type="zero")
+    return gym.wrappers.TimeLimit(env, config.max_steps or GAME_CAP_STEPS)

@@ -1,0 +1,1 @@
+"""What the roles agree on: settings, the chunk format, returns, messages and Q-functions."""

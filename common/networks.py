@@ -1,0 +1,127 @@
+"""The built-in networks. Each is made as `Network(observation_space, actions, **kwargs)`, as a user's own is."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, Discrete
+from torch import nn
+
+from qfleet.common.errors import UsageError
+from qfleet.common.pixels import Pixels
+from qfleet.common.task import ObservationSpace
+
+_SMALLEST_STRIDED_SIDE = 36
+
+
+class QHead(nn.Module):
+    """Features to Q-values, always in fp32. A dueling head adds a state value to centred advantages."""
+
+    def __init__(self, features: int, actions: int, dueling: bool) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, actions + dueling)
+        self.dueling = dueling
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            out = self.linear(features.float())
+        return _duel(out[:, :1], out[:, 1:]) if self.dueling else out
+
+
+def _duel(value: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
+    return value + advantages - advantages.mean(1, keepdim=True)
+
+
+class Convolutions(nn.Module):
+    """Three convolutions, flattened: 8x8/4, 4x4/2 and 3x3/1, or 3x3/1 with padding on images too small for those."""
+
+    def __init__(self, space: Box, scale: float, widths: Sequence[int], norm: bool) -> None:
+        super().__init__()
+        span = float(np.max(space.high)) - float(np.min(space.low))
+        self.pixels = Pixels(space, scale * 255 / span if 0 < span < 1e9 else 1.0)
+        channels, sides = self.pixels.channels, [self.pixels.height, self.pixels.width]
+        shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)] if min(sides) >= _SMALLEST_STRIDED_SIDE else [(3, 1, 1)] * 3
+        self.layers = nn.Sequential()
+        for width, (kernel, stride, padding) in zip(widths, shapes, strict=True):
+            self.layers.append(nn.Conv2d(channels, width, kernel, stride, padding))
+            self.layers.extend([nn.GroupNorm(1, width), nn.ReLU(True)] if norm else [nn.ReLU(True)])
+            channels, sides = width, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.features = channels * math.prod(sides)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.layers(self.pixels(images)).permute(0, 2, 3, 1).flatten(1)
+
+
+class Nature(nn.Module):
+    """The network of Mnih et al. (2015). Dueling, it has the two 512-unit streams of Wang et al. (2016)."""
+
+    def __init__(self, observation_space: Box, actions: int, dueling: bool = False) -> None:
+        super().__init__()
+        self.convolutions = Convolutions(observation_space, 1 / 255, (32, 64, 64), norm=False)
+        self.streams = nn.ModuleList(
+            nn.Sequential(nn.Linear(self.convolutions.features, 512), nn.ReLU(True), QHead(512, outputs, False))
+            for outputs in ((1, actions) if dueling else (actions,))
+        )
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        features = self.convolutions(observations)
+        outputs = [stream(features) for stream in self.streams]
+        return _duel(*outputs) if len(outputs) == 2 else outputs[0]
+
+
+class Compact(nn.Module):
+    """Half the Nature network's width, with normalised layers and input centred on the mean frame."""
+
+    def __init__(self, observation_space: Box, actions: int, dueling: bool = False) -> None:
+        super().__init__()
+        self.convolutions = Convolutions(observation_space, 1 / 64, (16, 32, 32), norm=True)
+        self.dense = nn.Sequential(nn.Linear(self.convolutions.features, 256), nn.LayerNorm(256), nn.ReLU(True))
+        self.head = QHead(256, actions, dueling)
+
+    def calibrate(self, observations: torch.Tensor) -> None:
+        self.convolutions.pixels.centre_on(observations)
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        return self.head(self.dense(self.convolutions(observations)))
+
+
+class Mlp(nn.Module):
+    """Normalised dense layers. A discrete observation is one-hot; others are scaled by their range in the warm-up."""
+
+    centre: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(
+        self, observation_space: ObservationSpace, actions: int, dueling: bool = False, hidden: Sequence[int] = (64, 64)
+    ) -> None:
+        super().__init__()
+        if not isinstance(hidden, Sequence) or not all(type(width) is int and width > 1 for width in hidden):
+            raise UsageError(f"learner.network_kwargs.hidden = {hidden!r}: should list widths above 1, like [64, 64].")
+        self.states = observation_space if isinstance(observation_space, Discrete) else None
+        features = math.prod(observation_space.shape or ()) if self.states is None else int(self.states.n)
+        self.register_buffer("centre", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(features))
+        self.layers = nn.Sequential()
+        for width in hidden:
+            self.layers.extend([nn.Linear(features, width), nn.LayerNorm(width), nn.ReLU(True)])
+            features = width
+        self.head = QHead(features, actions, dueling)
+
+    def calibrate(self, observations: torch.Tensor) -> None:
+        if self.states is None:
+            low, high = observations.reshape(len(observations), -1).float().aminmax(dim=0)
+            self.centre.copy_((low + high) / 2)
+            self.scale.copy_(torch.where(high - low > 1e-6, 2 / (high - low), 1.0))
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        if self.states is None:
+            features = (observations.reshape(-1, len(self.centre)).float() - self.centre) * self.scale
+        else:
+            features = nn.functional.one_hot(observations - int(self.states.start), int(self.states.n)).float()
+        return self.head(self.layers(features))
+
+
+NETWORKS: dict[str, type[nn.Module]] = {"compact": Compact, "nature": Nature, "mlp": Mlp}
+IMAGE_NETWORKS = ("compact", "nature")

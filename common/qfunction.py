@@ -1,0 +1,76 @@
+"""Q-functions as an actor sees them, and the making of a network from settings."""
+
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from qfleet.common import usercode
+from qfleet.common.config import LearnerConfig
+from qfleet.common.errors import UsageError, unknown
+from qfleet.common.messages import Arrays
+from qfleet.common.networks import IMAGE_NETWORKS, NETWORKS
+from qfleet.common.task import Task, is_image
+
+
+class QFunction(Protocol):
+    def q_values(self, observations: np.ndarray) -> np.ndarray:
+        """[batch, *shape] to float32 [batch, actions]."""
+
+    def load(self, arrays: Arrays) -> None: ...
+
+
+def make_network(config: LearnerConfig, task: Task, seed: int = 0) -> nn.Module:
+    """A new network on the CPU. Torch's global random state is left as it was."""
+    name, kwargs = config.network, config.network_kwargs
+    if usercode.is_name(name):
+        factory = usercode.resolve(name)
+    elif name not in NETWORKS:
+        raise UsageError(f"{unknown('learner.network', name, NETWORKS)} Name your own as my_module:MyNet.")
+    elif name in IMAGE_NETWORKS and not is_image(task.observations):
+        raise UsageError(
+            f"learner.network = {name!r} needs images, but the observations are {task.observations}. "
+            "Use the control preset, or learner.network = 'mlp'."
+        )
+    else:
+        factory, kwargs = NETWORKS[name], kwargs | {"dueling": config.dueling}
+    contract = "observation_space, actions, **learner.network_kwargs"
+    usercode.check_call(f"The network {name}", contract, factory, task.observations, task.actions, **kwargs)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        network = factory(task.observations, task.actions, **kwargs)
+    if not isinstance(network, nn.Module):
+        raise UsageError(f"learner.network = {name!r} made a {type(network).__name__}, not a torch.nn.Module.")
+    return network
+
+
+def uses_bf16(config: LearnerConfig, device: torch.device) -> bool:
+    """Whether to compute in bf16: only where the hardware has it, and for users' code only if they ask."""
+    built_in = config.network in IMAGE_NETWORKS and not usercode.is_name(config.loss)
+    if config.precision == "fp32" or (config.precision == "auto" and not built_in):
+        return False
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def to_arrays(network: nn.Module) -> Arrays:
+    """A copy of the parameters and buffers that names no device."""
+    return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in network.state_dict().items()}
+
+
+class NetworkQ:
+    """A network that acts, on the CPU."""
+
+    def __init__(self, network: nn.Module, bf16: bool = False) -> None:
+        self.network = network.eval()
+        self._bf16 = bf16
+
+    def q_values(self, observations: np.ndarray) -> np.ndarray:
+        # A copy, since a user's network may change its input in place.
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
+            return self.network(torch.from_numpy(observations.copy())).detach().float().numpy()
+
+    def load(self, arrays: Arrays) -> None:
+        self.network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})

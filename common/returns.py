@@ -1,0 +1,38 @@
+"""From raw rewards and flags to n-step returns: the one place where clipping, gamma and n are applied."""
+
+from typing import NamedTuple, Self
+
+import numba
+import numpy as np
+
+from qfleet.common.chunk import LIFE_LOST, TERMINATED
+from qfleet.common.config import Config
+
+
+class ReturnRule(NamedTuple):
+    n_step: int
+    gamma: float
+    clip_rewards: bool
+    ending_flags: int  # a step with any of these flags does not bootstrap
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        endings = TERMINATED | (LIFE_LOST if config.env.life_loss_ends_return else 0)
+        return cls(config.learner.n_step, float(config.learner.gamma), bool(config.env.clip_rewards), endings)
+
+
+@numba.njit(cache=True, nogil=True)
+def n_step_return(rewards: np.ndarray, flags: np.ndarray, start: int, rule: ReturnRule) -> tuple[float, float, int]:
+    """The discounted sum of up to n rewards from `start`, the discount for what follows, and the step that follows.
+
+    The arrays are one chunk's, so they stop at a time limit, which therefore bootstraps from its last observation.
+    """
+    total, discount, step = 0.0, 1.0, start
+    while step < min(start + rule.n_step, len(rewards)):
+        reward = np.float64(rewards[step])
+        total += discount * (min(1.0, max(-1.0, reward)) if rule.clip_rewards else reward)
+        discount *= rule.gamma
+        step += 1
+        if flags[step - 1] & rule.ending_flags:
+            return total, 0.0, step
+    return total, discount, step

@@ -1,0 +1,117 @@
+"""Settings as users write them (TOML files, KEY=VALUE, dicts), flattened to dotted keys and checked."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomli_w
+from pydantic import ValidationError
+
+from qfleet.common import usercode
+from qfleet.common.config import Config, Section, parse_count
+from qfleet.common.errors import UsageError, unknown
+
+Settings = dict[str, Any]
+
+_SECTIONS = {name: field.default for name, field in Config.model_fields.items() if isinstance(field.default, Section)}
+KEYS = ["preset", "seed"] + [f"{name}.{key}" for name, part in _SECTIONS.items() for key in type(part).model_fields]
+_FREE_TABLES = ("env.kwargs", "learner.network_kwargs")
+_CODE_KEYS = ("env.id", "env.wrappers", "learner.network", "learner.loss")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Nested or dotted settings as dotted keys with plain values. None counts as not given."""
+    flat: Settings = {}
+    for name, value in settings.items():
+        key = f"{prefix}{name}"
+        if key.startswith(tuple(f"{table}." for table in _FREE_TABLES)):
+            flat[key] = _plain(key, value)
+        elif isinstance(value, Mapping) and (key not in KEYS or key in _FREE_TABLES):
+            flat |= flatten(value, f"{key}.")
+        elif key not in KEYS:
+            same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+            raise UsageError(unknown("setting", key, same_name or KEYS))
+        elif value is not None:
+            flat[key] = _plain(key, value)
+    return flat
+
+
+def _plain(key: str, value: Any) -> Any:
+    """The value as TOML would give it back, so that config.toml repeats the run."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _plain(key, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(key, item) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    if callable(value) and key in _CODE_KEYS:
+        return usercode.name_of(value)
+    raise UsageError(
+        f"{key} cannot be {value!r}: settings hold text, numbers, booleans, lists and tables. "
+        "Pass anything else inside a factory function."
+    )
+
+
+def read_file(path: Path) -> Settings:
+    try:
+        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise UsageError(f"Cannot read {path}: save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"Cannot read {path}: {error}") from None
+
+
+def parse_assignment(text: str) -> Settings:
+    """KEY=VALUE, where the value is TOML, True or False, or else bare text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals:
+        raise UsageError(f"--set takes KEY=VALUE, not {text!r}.")
+    literal = value.lower() if value.lower() in ("true", "false") else value
+    try:
+        return flatten({key: tomllib.loads(f"value = {literal}")["value"]})
+    except tomllib.TOMLDecodeError:
+        try:
+            return flatten({key: float(value)})  # such as .5, which TOML does not allow
+        except ValueError:
+            return flatten({key: value})
+
+
+def to_config(settings: Settings) -> Config:
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        *parents, name = key.split(".", 2)
+        table = nested
+        for parent in parents:
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                raise UsageError(f"{'.'.join(parents)} should be a table.")
+        table[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        raise UsageError("\n".join(_explain(problem) for problem in error.errors())) from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ").removeprefix("String ")
+    key = ".".join(map(str, problem["loc"]))
+    return f"{reason}." if key in _SECTIONS else f"{key} = {problem['input']!r}: {reason}."
+
+
+def checked_count(name: str, value: Any, least: int = 1) -> int:
+    """A count that is an argument and not a setting."""
+    try:
+        count = parse_count(value)
+    except ValueError as error:
+        raise UsageError(f"{name} = {value!r}: {error}.") from None
+    if count < least:
+        raise UsageError(f"{name} = {value!r}: should be at least {least}.")
+    return count
+
+
+def to_toml(config: Config, exclude: Any = None) -> str:
+    return tomli_w.dumps(config.model_dump(exclude_none=True, exclude=exclude))

@@ -1,0 +1,32 @@
+"""Holds the replay ratio: samples trained per step played after the warm-up. The faster side waits."""
+
+import math
+
+from qfleet.common.config import Config
+
+
+def window_steps(config: Config) -> int:
+    """How far the actors may play ahead of the learner. It covers all that can be in flight, or both would stall."""
+    envs, replay, learner = config.actors.envs, config.replay, config.learner
+    in_unfinished_chunks = replay.chunk_steps + learner.n_step
+    in_actors = (config.actors.count or 1) * (in_unfinished_chunks + 2 * config.grant_ticks)
+    in_shards = ((replay.shards or 1) - 1) * config.grant_ticks // 2
+    prefetched = (2 * learner.prefetch_batches + 1) * learner.batch_size
+    return envs * (in_actors + in_shards) + math.ceil(prefetched / replay.ratio)
+
+
+class RateLimiter:
+    def __init__(self, config: Config) -> None:
+        self._ratio, self._warm_up = config.replay.ratio, config.replay.min_size
+        self._envs, self._batch_size = config.actors.envs, config.learner.batch_size
+        self._window = window_steps(config)
+        self._budget_steps = config.budget.steps or math.inf
+
+    def updates_due(self, stored_steps: int) -> int:
+        """The updates, since the start, that this many stored steps pay for."""
+        return int(self._ratio * max(0, stored_steps - self._warm_up) // self._batch_size)
+
+    def ticks_allowed(self, updates: int) -> int:
+        """The ticks, since the start, that the actors may play once this many updates are done."""
+        steps = self._warm_up + updates * self._batch_size / self._ratio + self._window
+        return math.ceil(min(steps, self._budget_steps) / self._envs)

@@ -1,0 +1,49 @@
+"""Distributed deep Q-learning: `train` a run, `load` its agent and `evaluate` it."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from qfleet.agent import Agent, load
+    from qfleet.common.errors import RunFailed, UsageError
+    from qfleet.learner.batch import Batch
+    from qfleet.learner.losses import bellman_target
+    from qfleet.results.evaluation import Evaluation, evaluate
+    from qfleet.runs.folder import Run
+    from qfleet.training import Interrupted, train
+
+__all__ = [
+    "Agent",
+    "Batch",
+    "Evaluation",
+    "Interrupted",
+    "Run",
+    "RunFailed",
+    "UsageError",
+    "bellman_target",
+    "evaluate",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that a shard never loads torch and `qfleet --help` is quick.
+_HOMES = {
+    "agent": ("Agent", "load"),
+    "common.errors": ("RunFailed", "UsageError"),
+    "learner.batch": ("Batch",),
+    "learner.losses": ("bellman_target",),
+    "results.evaluation": ("Evaluation", "evaluate"),
+    "runs.folder": ("Run",),
+    "training": ("Interrupted", "train"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"qfleet.{module}"), name)
+    raise AttributeError(f"module 'qfleet' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m qfleet`."""
+
+from qfleet.cli.main import main
+
+main()

@@ -1,0 +1,173 @@
+"""The `qfleet` command: a thin layer over the Python API. Heavy imports wait until a command needs them."""
+
+import contextlib
+import dataclasses
+import json
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import qfleet
+from qfleet.common.errors import RunFailed, UsageError
+
+app = typer.Typer(
+    help="Distributed deep Q-learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_ENDINGS = {
+    "target_score": "Reached the target score",
+    "steps": "Used the budget of steps",
+    "episodes": "Used the budget of games",
+    "minutes": "Used the budget of time",
+}
+
+
+def _find_users_modules() -> None:
+    """Users' modules may lie in the working folder. It comes last, so that nothing there can replace a library."""
+    sys.path.append(str(Path.cwd()))
+
+
+@app.command()
+def train(
+    env: Annotated[
+        str | None, Argument(help="An Atari game (pong), a Gymnasium id (CartPole-v1) or my_module:make_env.")
+    ] = None,
+    preset: Annotated[str | None, Option(metavar="NAME", help="See `qfleet presets`.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML, over the preset's.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. Repeatable.")
+    ] = None,
+    run: Annotated[Path | None, Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
+    steps: Annotated[str | None, Option(metavar="N", help="Stop after this many steps, such as 50k or 10M.")] = None,
+    frames: Annotated[str | None, Option(metavar="N", help="The same in frames: 4 a step on Atari.")] = None,
+    episodes: Annotated[str | None, Option(metavar="N", help="Stop after this many games.")] = None,
+    minutes: Annotated[float | None, Option(metavar="M", help="Stop after this long.")] = None,
+    target_score: Annotated[
+        float | None, Option(metavar="S", help="Stop when the last 20 games average this much.")
+    ] = None,
+    actors: Annotated[int | None, Option(metavar="N", help="Actor processes. Default: from the cores.")] = None,
+    shards: Annotated[int | None, Option(metavar="N", help="Replay shards. Default: from the actors.")] = None,
+    device: Annotated[str | None, Option(metavar="D", help="The learner's: auto, cpu, cuda or cuda:N.")] = None,
+    in_process: Annotated[bool, Option("--in-process", help="Run without Ray, exactly repeatably.")] = False,
+) -> None:
+    """Train an agent. The first limit reached ends the run."""
+    from rich.console import Console
+
+    from qfleet.cli.live import LiveProgress
+    from qfleet.common.settings import parse_assignment
+
+    settings = {key: value for text in assignments or () for key, value in parse_assignment(text).items()}
+    _find_users_modules()
+    console = Console(stderr=True)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # whatever users' code prints is not a result
+            made = qfleet.train(
+                env,
+                preset=preset,
+                config=config,
+                settings=settings,
+                run=run,
+                seed=seed,
+                steps=steps,
+                frames=frames,
+                episodes=episodes,
+                minutes=minutes,
+                target_score=target_score,
+                actors=actors,
+                shards=shards,
+                device=device,
+                in_process=in_process or None,
+                progress=LiveProgress(console) if sys.stderr.isatty() and not console.is_dumb_terminal else True,
+            )
+    except qfleet.Interrupted as stop:
+        _summarise(stop.run)
+        raise typer.Exit(128 + getattr(signal, stop.run.status["reason"], signal.SIGINT)) from None
+    _summarise(made)
+
+
+def _summarise(run: "qfleet.Run") -> None:
+    from qfleet.runtime.tally import SCORE_GAMES
+
+    config, status = run.config, run.status
+    last, target = status["metrics"], config.budget.target_score
+    missed = f" without reaching {target:g}" if target is not None and status["reason"] != "target_score" else ""
+    print(
+        f"{_ENDINGS.get(status['reason'], 'Stopped')}{missed} after {last['seconds']:,.0f} s: {last['steps']:,} steps "
+        f"({last['frames']:,} frames), {last['updates']:,} updates, {last['episodes']:,} games."
+    )
+    if last["score"] is not None:
+        print(
+            f"Training score {last['score']:,.2f}, the mean of the last {min(last['episodes'], SCORE_GAMES)} games "
+            f"(preset {config.preset}, protocol {config.env.protocol or 'none'}, epsilon {last['epsilon']:.3g}, "
+            f"{f'cap {config.env.max_steps:,} steps' if config.env.max_steps else 'no cap'})."
+        )
+    print(f"Weights saved. To evaluate them: qfleet eval {shlex.quote(str(run.path))}")
+
+
+@app.command("eval")
+def evaluate(
+    run: Annotated[Path, Argument(help="A run folder.")],
+    episodes: Annotated[str, Option(metavar="N", help="Games to play.")] = "30",
+    protocol: Annotated[
+        str | None, Option(metavar="NAME", help="On Atari: noop, sticky or nature. Default: the run's.")
+    ] = None,
+    epsilon: Annotated[float | None, Option(metavar="E", help="Default: 0.001, or 0.05 under nature.")] = None,
+    seed: Annotated[int, Option(metavar="N", help="The same seed plays the same games.")] = 0,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Play whole games with a run's last weights."""
+    if not Path.cwd().is_relative_to(run.expanduser().resolve()):  # code is never imported from a run folder
+        _find_users_modules()
+
+    def count(done: int, total: int) -> None:
+        if sys.stderr.isatty():
+            print(f"\r{done} of {total} games", end="\r\033[K" if done == total else "", file=sys.stderr, flush=True)
+
+    with contextlib.redirect_stdout(sys.stderr):
+        result = qfleet.evaluate(run, episodes=episodes, protocol=protocol, epsilon=epsilon, seed=seed, on_game=count)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    human = "" if result.human_normalised is None else f", {result.human_normalised:.1%} human-normalised"
+    print(
+        f"{result.env}: mean {result.mean:,.2f} over {len(result.scores):,} games, "
+        f"from {min(result.scores):,.6g} to {max(result.scores):,.6g}{human}\n"
+        f"preset {result.preset}, protocol {result.protocol or 'none'}, epsilon {result.epsilon:g}, cap "
+        f"{result.cap_steps:,} steps ({result.cut_games} cut short), checkpoint at step {result.checkpoint_steps:,}"
+    )
+
+
+@app.command()
+def presets(
+    name: Annotated[str | None, Argument(help="Print this preset as TOML that --config takes.")] = None,
+) -> None:
+    """List the presets, or print one."""
+    from qfleet.common import presets, settings
+
+    descriptions = presets.descriptions()
+    if name is None:
+        for preset, description in descriptions.items():
+            print(f"{preset:10}{description}")
+        return
+    config = settings.to_config(presets.load(name))
+    not_the_presets: dict[str, Any] = {"seed": True, "runtime": True, "checkpoint": True, "env": {"id"}}
+    print(f"# {descriptions[name]}\n{settings.to_toml(config, exclude=not_the_presets)}", end="")
+
+
+def main() -> None:
+    try:
+        app(prog_name="qfleet")
+    except (UsageError, RunFailed) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,75 @@
+"""What a run tells its user while it goes, as plain lines on stderr."""
+
+import contextlib
+import datetime
+import sys
+
+from qfleet.planning import Plan
+from qfleet.runs.folder import Run
+from qfleet.runtime.tally import Metrics
+from qfleet.sizing import format_bytes
+
+_LINE_EVERY_SECONDS = 9.0
+
+
+def clock(seconds: float | None) -> str:
+    return "?" if seconds is None else str(datetime.timedelta(seconds=min(round(seconds), 10**9)))
+
+
+def _counted(count: int | None, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class Progress:
+    """Override `say` and `show` to present a run another way."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._next_line_seconds = 0.0
+
+    def say(self, line: str) -> None:
+        if not self._quiet:
+            with contextlib.suppress(OSError):  # a closed pipe is no reason to end a run
+                print(line, file=sys.stderr, flush=True)
+
+    def begin(self, plan: Plan, run: Run) -> None:
+        self._config = config = plan.config
+        env, budget = config.env, config.budget.model_dump(exclude_none=True)
+        self.say(
+            f"Training {env.id}: preset {config.preset}, protocol {env.protocol or 'none'}, gamma "
+            f"{config.learner.gamma:g}, rewards {'clipped' if env.clip_rewards else 'unclipped'}, seed {config.seed}"
+        )
+        self.say(
+            f"{'In one process' if config.runtime.in_process else 'On Ray'}: {_counted(config.actors.count, 'actor')} "
+            f"with {_counted(config.actors.envs, 'environment')} each, {_counted(config.replay.shards, 'shard')} "
+            f"(about {format_bytes(plan.memory.replay_bytes)} in all), learner on {plan.device} in "
+            f"{'bf16' if plan.bf16 else 'fp32'}"
+        )
+        self.say("Until " + " or ".join(f"{name} {limit:,.10g}" for name, limit in budget.items()))
+        self.say(f"Run folder: {run.path}")
+        for warning in plan.warnings:
+            self.say(f"Warning: {warning}")
+
+    def describe(self, metrics: Metrics) -> dict[str, str]:
+        """The figures that every view shows, by their labels."""
+        replay, at_most = self._config.replay, "at most " if self._config.budget.target_score is not None else ""
+        side, share = max(("actors", metrics["actor_wait"]), ("learner", metrics["learner_wait"]), key=lambda s: s[1])
+        warming_up = metrics["updates"] == 0 and metrics["replay_size"] < replay.min_size
+        return {
+            "steps": f"{metrics['steps']:,}",
+            "score": "none yet" if metrics["score"] is None else f"{metrics['score']:,.1f}",
+            "steps/s": f"{metrics['steps_per_second']:,.0f}",
+            "updates/s": f"{metrics['updates_per_second']:,.0f}",
+            "replay": f"{metrics['replay_size'] / replay.capacity:.0%}",
+            "waiting": "learner (warm-up)" if warming_up else f"{side} {share:.0%}" if share >= 0.05 else "neither",
+            "left": at_most + clock(metrics["seconds_left"]),
+        }
+
+    def show(self, metrics: Metrics) -> None:
+        if metrics["seconds"] >= self._next_line_seconds:
+            self._next_line_seconds = metrics["seconds"] + _LINE_EVERY_SECONDS
+            figures = " | ".join(f"{label} {value}" for label, value in self.describe(metrics).items())
+            self.say(f"{clock(metrics['seconds'])} {metrics['progress']:4.0%} | {figures}")
+
+    def end(self) -> None:
+        """The run is over, however it went."""

@@ -1,0 +1,120 @@
+"""The run folder: claiming one, and reading it."""
+
+import importlib.metadata
+import itertools
+import json
+import os
+import platform
+import re
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qfleet.common import settings, usercode
+from qfleet.common.config import Config
+from qfleet.common.errors import UsageError
+from qfleet.runs.files import write_atomically
+
+if TYPE_CHECKING:
+    import polars
+
+_PACKAGES = ("qfleet", "torch", "ray", "numpy", "numba", "gymnasium", "ale-py")
+
+
+class Run:
+    """A run folder, finished or not."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config_path = self.path / "config.toml"
+        self.metrics_path = self.path / "metrics.jsonl"
+        self.episodes_path = self.path / "episodes.jsonl"
+        self.status_path = self.path / "status.json"
+        self.weights_path = self.path / "checkpoints" / "weights.safetensors"
+        if not self.config_path.is_file():
+            raise UsageError(f"{path} is not a run folder: it has no config.toml.")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def config(self) -> Config:
+        return settings.to_config(settings.read_file(self.config_path))
+
+    @property
+    def metrics(self) -> "polars.DataFrame":
+        """A row every few seconds, and one at the end."""
+        return _read_table(self.metrics_path)
+
+    @property
+    def episodes(self) -> "polars.DataFrame":
+        """A row for each whole training game."""
+        return _read_table(self.episodes_path)
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """`state`, `reason`, `processes` and, once the run has ended, its last `metrics`."""
+        return json.loads(self.status_path.read_bytes())
+
+    def write_status(self, state: str, reason: str | None = None, **more: Any) -> None:
+        status = {"state": state, "reason": reason, "processes": []} | more
+        write_atomically(self.status_path, json.dumps(status, indent=2).encode())
+
+
+def _read_table(path: Path) -> "polars.DataFrame":
+    import polars
+
+    whole_lines = path.read_bytes().rpartition(b"\n")[0]  # a live run may be in the middle of one
+    return polars.read_ndjson(whole_lines, infer_schema_length=None) if whole_lines else polars.DataFrame()
+
+
+def check_free(path: Path) -> None:
+    try:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise _taken(path)
+    except OSError as error:
+        raise UsageError(f"Cannot use the run folder {path}: {error.strerror}.") from None
+
+
+def _taken(path: Path) -> UsageError:
+    return UsageError(f"The run folder {path} is taken, and train never writes over one. Choose another with --run.")
+
+
+def _fresh_folder(env_id: str) -> Path:
+    label = re.sub(r"[^\w-]+", "-", env_id.partition("#")[0].rpartition(":")[2]).strip("-")[-60:] or "run"
+    stem = f"{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for number in itertools.count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir(parents=True)
+            break
+        except FileExistsError:
+            continue
+    return path
+
+
+def create(path: Path | None, config: Config, hardware: dict[str, Any]) -> Run:
+    """Claim `path`, or a new folder under ./runs, and record what is about to run."""
+    text = settings.to_toml(config)
+    try:
+        path = path or _fresh_folder(config.env.id)
+        path.mkdir(parents=True, exist_ok=True)
+        with (path / "config.toml").open("x", encoding="utf-8") as file:  # of two racing runs, one wins
+            file.write(text)
+    except FileExistsError:
+        raise _taken(path or Path("runs")) from None
+    except OSError as error:
+        raise UsageError(f"Cannot make the run folder {path or 'under runs'}: {error.strerror}.") from None
+    run = Run(path)
+    run.weights_path.parent.mkdir()
+    provenance = {
+        "versions": {"python": platform.python_version()} | {p: importlib.metadata.version(p) for p in _PACKAGES},
+        "user_code_sha256": usercode.source_hashes(config.code_names),
+        "hardware": hardware,
+    }
+    write_atomically(run.path / "provenance.json", json.dumps(provenance, indent=2).encode())
+    run.write_status("running")
+    return run

@@ -1,0 +1,56 @@
+"""The weights file: safetensors, with the task and the counters as JSON in its metadata."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors
+import safetensors.numpy
+from gymnasium.spaces import Box, Discrete
+
+from qfleet.common.errors import UsageError
+from qfleet.common.messages import Arrays
+from qfleet.common.task import ObservationSpace, Task
+from qfleet.runs.files import write_atomically
+
+FORMAT_VERSION = 1
+_NETWORK = "network/"
+
+
+class Weights(NamedTuple):
+    arrays: Arrays
+    task: Task
+    steps: int
+    updates: int
+
+
+def save(path: Path, weights: Weights) -> None:
+    task, space = weights.task, weights.task.observations
+    tensors = {_NETWORK + name: array for name, array in weights.arrays.items()}
+    facts = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
+    if isinstance(space, Discrete):
+        facts["observations"] = {"n": int(space.n), "start": int(space.start)}
+    else:
+        facts["observations"] = None
+        tensors |= {"observations/low": space.low.copy(), "observations/high": space.high.copy()}
+    header = {"format": FORMAT_VERSION, "task": facts, "steps": weights.steps, "updates": weights.updates}
+    write_atomically(path, safetensors.numpy.save(tensors, {"qfleet": json.dumps(header)}))
+
+
+def load(path: Path) -> Weights:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            header = json.loads((file.metadata() or {})["qfleet"])
+            tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
+        raise UsageError(f"{path} is damaged, or is not a qfleet weights file: {error}") from None
+    if header["format"] > FORMAT_VERSION:
+        raise UsageError(f"{path} has format {header['format']}; this qfleet reads up to {FORMAT_VERSION}. Upgrade it.")
+    space: ObservationSpace
+    if header["task"]["observations"]:
+        space = Discrete(**header["task"]["observations"])
+    else:
+        space = Box(tensors["observations/low"], tensors["observations/high"], dtype=tensors["observations/low"].dtype)
+    arrays = {name.removeprefix(_NETWORK): array for name, array in tensors.items() if name.startswith(_NETWORK)}
+    return Weights(arrays, Task(**header["task"] | {"observations": space}), header["steps"], header["updates"])

@@ -1,0 +1,1 @@
+"""The supervisor and its two transports, Ray and in-process."""

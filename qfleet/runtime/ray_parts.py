@@ -1,0 +1,146 @@
+"""What runs inside a part's Ray actor: its host, and its links to the other parts."""
+
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayError, RayTaskError
+
+from qfleet.common import usercode
+from qfleet.common.config import Config
+from qfleet.common.errors import RunFailed, UsageError, blame
+from qfleet.common.hardware import keep_large_blocks
+from qfleet.common.messages import Arrays, Reply
+from qfleet.common.task import Task
+from qfleet.runtime.local_ray import Environment, set_environment
+from qfleet.runtime.parts import LEARNER, Host, Part, Report
+
+_SHORTEST_PAUSE_SECONDS = 0.001
+_PAUSE_SECONDS_PER_ACTOR = 0.008  # bounds the calls that waiting actors make to a shard
+
+
+class RayReply:
+    """A remote result. A failure is put down to the part that was called, not to the caller."""
+
+    def __init__(self, part: Part, reference: Any) -> None:
+        self._part, self._reference, self.future = part, reference, reference.future()
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def result(self) -> Any:
+        try:
+            return self.future.result()
+        except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, RunFailed | UsageError):
+                raise error.cause from None
+            raise RunFailed(f"{self._part} died: {error}") from None
+
+
+class RayPort(NamedTuple):
+    part: Part
+    handle: Any
+
+    def call(self, method: str, *args: Any) -> RayReply:
+        return RayReply(self.part, self.handle.call.remote(method, *args))
+
+
+class RayBroadcast:
+    """Weights lie in the object store, so each node fetches them once."""
+
+    def put(self, arrays: Arrays) -> Any:
+        return ray.put(arrays)
+
+    def fetch(self, ticket: Any) -> Reply:
+        return RayReply(LEARNER, ticket)
+
+
+class UsersContext(NamedTuple):
+    """What a worker needs to run the user's code as the supervisor would."""
+
+    environment: Environment
+    import_path: list[str]
+    objects: bytes  # unpickled only once the import path is set
+
+    @classmethod
+    def capture(cls, config: Config) -> "UsersContext":
+        named = {name: usercode.unimportable[name] for name in config.code_names if name in usercode.unimportable}
+        try:
+            objects = cloudpickle.dumps((named, gym.registry.get(config.env.id)))  # it may be registered only here
+        except Exception as error:
+            raise UsageError(
+                f"Your environment, network or loss cannot be sent to Ray's workers: {error}. "
+                "Move it to a module, or train in one process."
+            ) from None
+        return cls({}, [str(Path(entry).absolute()) for entry in sys.path], objects)
+
+    def install(self) -> None:
+        set_environment(self.environment)
+        sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
+        named, spec = cloudpickle.loads(self.objects)
+        usercode.unimportable.update(named)
+        if spec:
+            gym.registry[spec.id] = spec
+
+
+def _exit_with_raylet(raylet_pid: int) -> None:
+    """Ray would leave this process up for a minute after the supervisor, and so its local Ray, is killed."""
+    while os.getppid() == raylet_pid:
+        time.sleep(1)
+    os._exit(1)
+
+
+class RayHost:
+    """A plain Ray actor, with one call at a time. A role works only while the supervisor keeps calling `work`."""
+
+    def __init__(self, part: Part) -> None:
+        self._part = part
+        threading.Thread(target=_exit_with_raylet, args=(os.getppid(),), daemon=True).start()
+
+    def __repr__(self) -> str:
+        return str(self._part)
+
+    def start(self, config: Config, task: Task, shards: list[RayPort], users: UsersContext) -> dict[str, Any]:
+        with blame(str(self._part)):
+            users.install()
+        if self._part.role != "replay":
+            keep_large_blocks()
+        self._host = Host(self._part, config, task, shards, RayBroadcast())
+        actors = (config.actors.count or 1) if self._part.role == "actor" else 1
+        self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * max(2, actors / (config.replay.shards or 1))
+        self._pause = _SHORTEST_PAUSE_SECONDS
+        node = ray.util.get_node_ip_address()
+        return {"role": self._part.role, "name": str(self._part), "pid": os.getpid(), "node": node}
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self._host.call(method, *args)
+
+    def work(self, seconds: float) -> Report:
+        """Step the role for this long, pausing ever longer while it has nothing to do."""
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            if self._host.turn():
+                self._pause = _SHORTEST_PAUSE_SECONDS
+            else:
+                time.sleep(self._pause)
+                self._pause = min(2 * self._pause, self._longest_pause)
+        return self._host.report()
+
+
+# The dashboard shows these class names.
+class Actor(RayHost): ...
+
+
+class ReplayShard(RayHost): ...
+
+
+class Learner(RayHost): ...
+
+
+CLASSES = {"actor": Actor, "replay": ReplayShard, "learner": Learner}

@@ -1,0 +1,115 @@
+"""Fits a run to this machine: how many parts and threads, and whether the memory is enough."""
+
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from qfleet.actors.chunker import Chunker
+from qfleet.actors.envs.base import Envs
+from qfleet.common import chunk
+from qfleet.common.config import Config
+from qfleet.common.errors import UsageError
+from qfleet.common.hardware import usable_cores, usable_memory_bytes
+from qfleet.common.returns import ReturnRule
+from qfleet.common.task import Task
+from qfleet.learner.limiter import window_steps
+from qfleet.learner.prefetch import BUFFERS
+from qfleet.replay_server.priorities import SumTree
+from qfleet.replay_server.store import ChunkStore
+
+_MB = 2**20
+_RAY_BYTES = 1000 * _MB
+_TORCH_PROCESS_BYTES = 400 * _MB
+_SHARD_PROCESS_BYTES = 150 * _MB
+_PROBE_TICKS, _PROBE_SECONDS = 96, 1.0
+_BUSIER_LATER = 1.25  # a trained agent's frames compress less well than a random one's
+_CHUNK_OVERHEAD_BYTES = 64
+
+
+class Memory(NamedTuple):
+    replay_bytes: int
+    object_store_bytes: int
+
+
+def place(config: Config, task: Task, on_gpu: bool) -> Config:
+    """Fill in the numbers of actors, shards and learner threads that the user left open."""
+    cores, in_process = usable_cores(), config.runtime.in_process
+    learner_bound = not on_gpu
+    actors = config.actors.count
+    if actors is None:
+        # On a CPU the learner is the limit, and gets most of the cores. Small networks need few actors anywhere.
+        actors = cores // 4 if learner_bound else cores - 3
+        actors = 1 if in_process else max(1, actors if task.images else min(actors, 2))
+        while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 10:
+            actors -= 1
+    shards = config.replay.shards or (1 if in_process else max(2, actors // 4))
+    shards = min(shards, config.replay.capacity // config.replay.chunk_steps)
+    spare_cores = cores if in_process else cores - actors - (cores > 4)
+    threads = config.learner.threads or (min(max(spare_cores, 1), 8) if task.images and learner_bound else 1)
+    return _with_actors(config, actors).replace(
+        replay=config.replay.replace(shards=shards), learner=config.learner.replace(threads=threads)
+    )
+
+
+def _with_actors(config: Config, count: int) -> Config:
+    return config.replace(actors=config.actors.replace(count=count))
+
+
+def _chunk_frames_bytes(config: Config, task: Task) -> int:
+    return (config.replay.chunk_steps + config.learner.n_step + task.stack - 1) * task.frame_bytes
+
+
+def chunk_bytes_per_step(config: Config, envs: Envs) -> float:
+    """What chunks will take. Images are measured on a moment's random play; other observations are not compressed."""
+    task, steps = envs.task, config.replay.chunk_steps
+    frames_bytes = _chunk_frames_bytes(config, task)
+    if frames_bytes > chunk.MAX_FRAME_BYTES:
+        raise UsageError(
+            f"A chunk's frames would take {format_bytes(frames_bytes)}; the limit is "
+            f"{format_bytes(chunk.MAX_FRAME_BYTES)}. Lower replay.chunk_steps, or shrink the observations."
+        )
+    if not task.images:
+        return (frames_bytes + 7 * (steps + config.learner.n_step) + _CHUNK_OVERHEAD_BYTES) / steps
+    chunker = Chunker(task, envs.observations, steps, ReturnRule.of(config))
+    rng, end, chunks = np.random.default_rng(0), time.monotonic() + _PROBE_SECONDS, []
+    for _ in range(_PROBE_TICKS):
+        actions = rng.integers(task.actions, size=len(envs.observations))
+        chunks += chunker.add(np.empty(0), actions, envs.step(actions), envs.observations)
+        if time.monotonic() > end:
+            break
+    chunks = chunks or chunker.flush()
+    return _BUSIER_LATER * sum(sys.getsizeof(made.data) for made in chunks) / sum(made.length for made in chunks)
+
+
+def check_memory(config: Config, task: Task, bytes_per_step: float, weights_bytes: int) -> Memory:
+    """Estimate the run's memory, and refuse a run that cannot fit."""
+    replay, learner, actors = config.replay, config.learner, config.actors.count or 1
+    # The index is made whole at the start; chunks come only as steps are played.
+    index_bytes = replay.capacity * (ChunkStore.INDEX_BYTES + (SumTree.SLOT_BYTES if replay.priority_exponent else 0))
+    replay_bytes = int(index_bytes + min(replay.capacity, config.budget.steps or replay.capacity) * bytes_per_step)
+    request_bytes = max(learner.prefetch_batches * learner.batch_size, 1024) * replay.chunk_steps * bytes_per_step
+    store_bytes = int(200 * _MB + 8 * weights_bytes + 3 * request_bytes + window_steps(config) * bytes_per_step)
+    other_bytes = (
+        (8 + actors) * weights_bytes
+        + 3 * request_bytes
+        + 2 * (BUFFERS + 4) * learner.batch_size * task.stack * task.frame_bytes
+        + actors * config.actors.envs * _chunk_frames_bytes(config, task)
+    )
+    if not config.runtime.in_process:
+        processes = (actors + 1) * _TORCH_PROCESS_BYTES + (replay.shards or 1) * _SHARD_PROCESS_BYTES
+        other_bytes += _RAY_BYTES + store_bytes + processes
+    available = usable_memory_bytes()
+    if replay_bytes + other_bytes > available:
+        remedy = "replay.capacity" if replay_bytes > other_bytes else "--actors, actors.envs or learner.batch_size"
+        raise UsageError(
+            f"The run cannot fit in memory: a replay of {replay.capacity:,} transitions needs about "
+            f"{format_bytes(replay_bytes)} and the rest {format_bytes(other_bytes)}, but {format_bytes(available)} "
+            f"is available. Lower {remedy}."
+        )
+    return Memory(replay_bytes, store_bytes)
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.3g} MB"
