@@ -53,11 +53,11 @@ class Chunker:
         for env in outcome.ended:
             chunks += self._drain(env)
             self._frames[env, :stack] = self._as_frames(observations)[env]
-        return chunks + [self._cut(env) for env in np.flatnonzero(held == self._actions.shape[1])]
+        return chunks + [self._cut(env) for env in np.flatnonzero(held == self._actions.shape[1]).tolist()]
 
     def flush(self) -> list[Chunk]:
         """Every step still held. The last ones have a shorter look-ahead, and so shorter returns."""
-        return [made for env in self._envs for made in self._drain(env)]
+        return [made for env in self._envs.tolist() for made in self._drain(env)]
 
     def _drain(self, env: int) -> list[Chunk]:
         return [self._cut(env) for _ in range(0, self._held[env], self._chunk_steps)]

@@ -128,6 +128,7 @@ class LearnerConfig(Section):
     prefetch_batches: Annotated[PositiveCount, Field(le=256)] = 8
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
+    cuda_graph: bool | None = None
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None
     threads: Annotated[PositiveCount, Field(le=256)] | None = None
 

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from qfleet.common.errors import UsageError
+from qfleet.common.layers import Convolution, Dense
 from qfleet.common.pixels import Pixels
 from qfleet.common.task import ObservationSpace
 
@@ -44,7 +45,7 @@ class Convolutions(nn.Module):
         shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)] if min(sides) >= _SMALLEST_STRIDED_SIDE else [(3, 1, 1)] * 3
         self.layers = nn.Sequential()
         for width, (kernel, stride, padding) in zip(widths, shapes, strict=True):
-            self.layers.append(nn.Conv2d(channels, width, kernel, stride, padding))
+            self.layers.append(Convolution(channels, width, kernel, stride, padding))
             self.layers.extend([nn.GroupNorm(1, width), nn.ReLU(True)] if norm else [nn.ReLU(True)])
             channels, sides = width, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -61,7 +62,7 @@ class Nature(nn.Module):
         super().__init__()
         self.convolutions = Convolutions(observation_space, 1 / 255, (32, 64, 64), norm=False)
         self.streams = nn.ModuleList(
-            nn.Sequential(nn.Linear(self.convolutions.features, 512), nn.ReLU(True), QHead(512, outputs, False))
+            nn.Sequential(Dense(self.convolutions.features, 512), nn.ReLU(True), QHead(512, outputs, False))
             for outputs in ((1, actions) if dueling else (actions,))
         )
 
@@ -77,7 +78,7 @@ class Compact(nn.Module):
     def __init__(self, observation_space: Box, actions: int, dueling: bool = False) -> None:
         super().__init__()
         self.convolutions = Convolutions(observation_space, 1 / 64, (16, 32, 32), norm=True)
-        self.dense = nn.Sequential(nn.Linear(self.convolutions.features, 256), nn.LayerNorm(256), nn.ReLU(True))
+        self.dense = nn.Sequential(Dense(self.convolutions.features, 256), nn.LayerNorm(256), nn.ReLU(True))
         self.head = QHead(256, actions, dueling)
 
     def calibrate(self, observations: torch.Tensor) -> None:

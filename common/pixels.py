@@ -8,6 +8,8 @@ import torch
 from gymnasium.spaces import Box
 from torch import nn
 
+from qfleet.common.layers import bits_of
+
 
 @numba.njit(cache=True, nogil=True, fastmath=True)
 def _interleave(frames: np.ndarray, mean: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
@@ -48,16 +50,15 @@ class Pixels(nn.Module):
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         if not (self._stack_of_bytes and images.is_cpu and images.dtype == torch.uint8):
-            centred = (self._channels_first(images).float() - self.mean) * self.scale
-            return centred.contiguous(memory_format=torch.channels_last)
+            return (self._channels_first(images).contiguous(memory_format=torch.channels_last) - self.mean) * self.scale
         # On a CPU, torch takes longer over this conversion than over the whole rest of an update.
-        dtype, bits = (torch.bfloat16, np.uint16) if torch.is_autocast_enabled("cpu") else (torch.float32, np.uint32)
+        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
         out = torch.empty(len(images), self.height, self.width, 4, dtype=dtype)
         pixels = self.height * self.width
         _interleave(
             images.contiguous().numpy().reshape(-1, 4, pixels),
             self.mean.numpy().reshape(-1),
             np.float32(self.scale),
-            out.view(torch.uint8).numpy().view(bits).reshape(-1, 4 * pixels),
+            bits_of(out).reshape(-1, 4 * pixels),
         )
         return out.permute(0, 3, 1, 2)

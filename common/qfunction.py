@@ -9,6 +9,7 @@ from torch import nn
 from qfleet.common import usercode
 from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError, unknown
+from qfleet.common.layers import store_in_bf16
 from qfleet.common.messages import Arrays
 from qfleet.common.networks import IMAGE_NETWORKS, NETWORKS
 from qfleet.common.task import Task, is_image
@@ -66,6 +67,8 @@ class NetworkQ:
     def __init__(self, network: nn.Module, bf16: bool = False) -> None:
         self.network = network.eval()
         self._bf16 = bf16
+        if bf16:
+            store_in_bf16(network)
 
     def q_values(self, observations: np.ndarray) -> np.ndarray:
         # A copy, since a user's network may change its input in place.

@@ -1,28 +1,47 @@
 """The weights that actors play with and that a run saves."""
 
+from typing import NamedTuple
+
 import numpy as np
 from torch import nn
 
 from qfleet.common.messages import Arrays
 from qfleet.common.qfunction import to_arrays
-from qfleet.learner.update import Diverged
+from qfleet.learner.readback import Readback
+
+
+class Diverged(ArithmeticError):
+    """The loss or the weights are no longer finite."""
+
+
+class Snapshot(NamedTuple):
+    arrays: Arrays  # never changed
+    updates: int
 
 
 class ActingWeights:
-    """A running average of the online network's parameters, with its buffers as they are. Arrays are never changed."""
+    """A running average of the online network's parameters, with its buffers as they are."""
 
     def __init__(self, network: nn.Module, average: float) -> None:
         self._network, self._average = network, np.float32(average)
         self._parameters = {name for name, _ in network.named_parameters(remove_duplicate=False)}
-        self.latest: Arrays = to_arrays(network)
-        self.version = 0
+        self._reading: tuple[Readback, int] | None = None
+        self.latest = Snapshot(to_arrays(network), 0)
 
-    def refresh(self, version: int) -> None:
-        """Move towards the online network. Raises Diverged, and keeps `latest`, if that is not finite."""
-        arrays = to_arrays(self._network)
+    def begin_refresh(self, updates: int) -> None:
+        """Start to read the online network. Any earlier refresh must have ended."""
+        self._reading = Readback(self._network.state_dict()), updates
+
+    def end_refresh(self, wait: bool) -> bool:
+        """Move towards what was read, if it has arrived. Raises Diverged, and keeps `latest`, if it is not finite."""
+        if self._reading is None or not (wait or self._reading[0].done()):
+            return False
+        (reading, updates), self._reading = self._reading, None
+        arrays = reading.result()
         if not all(np.isfinite(arrays[name]).all() for name in self._parameters):
-            raise Diverged(f"the weights are not finite after update {version:,}")
-        if self._average and version:
+            raise Diverged(f"the weights are not finite after update {updates:,}")
+        if self._average and updates:
             for name in self._parameters:
-                arrays[name] += self._average * (self.latest[name] - arrays[name])
-        self.latest, self.version = arrays, version
+                arrays[name] += self._average * (self.latest.arrays[name] - arrays[name])
+        self.latest = Snapshot(arrays, updates)
+        return True

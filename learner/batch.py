@@ -1,6 +1,6 @@
 """A batch of transitions, as a loss function gets it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,12 +17,17 @@ class Batch(NamedTuple):
     next_observations: torch.Tensor  # [batch, *shape]: what followed those rewards
     weights: torch.Tensor  # float32 [batch]: importance weights, which the learner applies to the losses
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(tensor.to(device, non_blocking=True) for tensor in self))
 
-
-def empty_batch(task: Task, size: int, pinned: bool = False) -> Batch:
-    frames = ((size, *task.shape), getattr(torch, task.dtype.name))
-    floats = ((size,), torch.float32)
-    layout = (frames, ((size,), torch.int64), floats, floats, frames, floats)
-    return Batch(*(torch.zeros(shape, dtype=dtype, pin_memory=pinned) for shape, dtype in layout))
+def empty_batch(task: Task, size: int, next_frames: int | None = None, **placement: Any) -> Batch:
+    """Zeros, placed by `device` or `pin_memory`. With `next_frames`, a next observation has only that many frames."""
+    dtype, floats = getattr(torch, task.dtype.name), ((size,), torch.float32)
+    next_shape = (next_frames, *task.shape[1:]) if next_frames and task.stack > 1 else task.shape
+    layout = (
+        ((size, *task.shape), dtype),
+        ((size,), torch.int64),
+        floats,
+        floats,
+        ((size, *next_shape), dtype),
+        floats,
+    )
+    return Batch(*(torch.zeros(shape, dtype=dtype, **placement) for shape, dtype in layout))

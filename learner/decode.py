@@ -1,6 +1,7 @@
 """Decodes samples into a batch, in one call that does not hold the GIL."""
 
 import ctypes
+from typing import NamedTuple
 
 import llvmlite.binding
 import lz4.block._block
@@ -35,41 +36,42 @@ def _decode(
     positions: np.ndarray,
     rule: ReturnRule,
     frame_bytes: int,
-    scratch: np.ndarray,
     out: tuple[np.ndarray, ...],
-) -> None:
+) -> np.ndarray:
     observations, actions, returns, discounts, next_observations = out
-    size = observations.shape[1]
+    gaps, scratch = np.empty(len(starts), np.int64), np.empty(0, np.uint8)
     for k in range(len(starts)):
         header, chunk_actions, rewards, flags, frames = fields(data[starts[k] :])
         step = np.int64(positions[k])
         actions[k] = chunk_actions[step]
         returns[k], discounts[k], later = n_step_return(rewards, flags, step, rule)
-        needed = later * frame_bytes + size
+        gaps[k] = later - step
+        needed = later * frame_bytes + observations.shape[1]
         if header[1]:
             if needed > len(scratch):
-                scratch = np.empty(needed, np.uint8)
+                scratch = np.empty(needed + (len(rewards) - later) * frame_bytes, np.uint8)
             made = _lz4_partial(frames.ctypes.data, scratch.ctypes.data, len(frames), needed, len(scratch))
             frames = scratch[: max(made, 0)]
         if len(frames) < needed:
             raise ValueError("A chunk's frames are damaged.")
         _copy(frames[step * frame_bytes :], observations[k])
-        _copy(frames[later * frame_bytes :], next_observations[k])
+        _copy(frames[needed - next_observations.shape[1] :], next_observations[k])
+    return gaps
 
 
-class Decoder:
-    """For one thread at a time."""
+class Decoder(NamedTuple):
+    task: Task
+    rule: ReturnRule
+    importance_exponent: float
 
-    def __init__(self, task: Task, rule: ReturnRule, chunk_steps: int, importance_exponent: float) -> None:
-        self._frame_bytes, self._rule, self._importance_exponent = task.frame_bytes, rule, importance_exponent
-        self._scratch = np.empty((chunk_steps + rule.n_step + task.stack) * task.frame_bytes, np.uint8)
+    def __call__(self, samples: Samples, batch: Batch) -> np.ndarray:
+        """Fill `batch`, which is on the CPU. Returns the steps from each observation to its next one.
 
-    def __call__(self, samples: Samples, batch: Batch) -> Batch:
-        """Fill `batch`, whose tensors are on the CPU and have a row for each sample."""
+        Where `next_observations` has room for less than a stack, it gets the newest frames.
+        """
         now, actions, returns, discounts, later, weights = (tensor.numpy() for tensor in batch)
         now, later = (array.reshape(len(samples), -1).view(np.uint8) for array in (now, later))
-        out = (now, actions, returns, discounts, later)
-        _decode(samples.data, samples.starts, samples.positions, self._rule, self._frame_bytes, self._scratch, out)
         # (N P)^-beta, scaled so that the batch's largest is 1.
-        weights[:] = (samples.probabilities.min() / samples.probabilities) ** self._importance_exponent
-        return batch
+        weights[:] = (samples.probabilities.min() / samples.probabilities) ** self.importance_exponent
+        out = (now, actions, returns, discounts, later)
+        return _decode(samples.data, samples.starts, samples.positions, self.rule, self.task.frame_bytes, out)

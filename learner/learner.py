@@ -1,27 +1,28 @@
 """The learner: samples the replay, updates Q, publishes weights and gives the actors credit."""
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 from torch import nn
 
+from qfleet.common import usercode
 from qfleet.common.config import Config
-from qfleet.common.messages import Arrays, Broadcast, Notice, Published, ReplayReader, Samples
+from qfleet.common.messages import Broadcast, Notice, Published, ReplayReader, Samples
 from qfleet.common.returns import ReturnRule
 from qfleet.common.task import Task
-from qfleet.learner.acting_weights import ActingWeights
+from qfleet.learner import graph
+from qfleet.learner.acting_weights import ActingWeights, Diverged, Snapshot
 from qfleet.learner.batch import empty_batch
 from qfleet.learner.decode import Decoder
+from qfleet.learner.device_pipeline import DevicePipeline
 from qfleet.learner.limiter import RateLimiter
-from qfleet.learner.prefetch import BUFFERS, Prefetcher
-from qfleet.learner.update import Diverged, DqnUpdate, choose_device
+from qfleet.learner.pipeline import CpuPipeline, Pipeline
+from qfleet.learner.update import DqnUpdate, choose_device
 
 _CALIBRATION_SAMPLES = 1024
 _CALIBRATION_BYTES = 2**25
-
-
-class Snapshot(NamedTuple):
-    arrays: Arrays
-    updates: int
 
 
 class Learner:
@@ -33,34 +34,56 @@ class Learner:
         self.update = DqnUpdate(config.learner, network, choose_device(config.learner.device))
         self._limiter = RateLimiter(config)
         beta = config.replay.importance_exponent if self._prioritised else 0.0
-        self._decoder = Decoder(task, ReturnRule.of(config), config.replay.chunk_steps, beta)
-        pinned = self.update.device.type == "cuda"
-        threaded = threaded and task.images  # vectors decode in less time than a hand-over to a thread takes
-        buffers = [empty_batch(task, config.learner.batch_size, pinned) for _ in range(BUFFERS if threaded else 1)]
-        self._prefetcher = Prefetcher(self._decoder, buffers, threaded)
+        self._decoder = Decoder(task, ReturnRule.of(config), beta)
+        self._pipeline = self._make_pipeline(threaded)
         self._acting = ActingWeights(self.update.online, config.learner.weight_average)
-        self._last_good = Snapshot(self._acting.latest, 0)
+        self._last_good = self._acting.latest
         self._published: Published | None = None
         self._divergence: str | None = None
-        self._batches_requested = 0
+        self._warnings: list[str] = []
+        self._batches_requested = self._updates_done = 0
         self._loss_sum = 0.0
         self._q_sum: float | None = None
+
+    def _make_pipeline(self, threaded: bool) -> Pipeline:
+        config = self._config
+        if self.update.device.type == "cpu":
+            return CpuPipeline(config, self._task, self._decoder, self.update, threaded)
+        helpers = (config.threads or 1) if threaded and self._task.images else 0
+        return DevicePipeline(config, self._task, self._decoder, self.update, helpers, self._accelerate)
+
+    def _accelerate(self, step: graph.Step) -> graph.Step:
+        users_code = usercode.is_name(self._config.network) or usercode.is_name(self._config.loss)
+        wanted = not users_code if self._config.cuda_graph is None else self._config.cuda_graph
+        return graph.checked(step, self.update.state(), self._warnings.append) if wanted else step
+
+    @contextlib.contextmanager
+    def _stopping_on_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except Diverged as error:
+            self._divergence = str(error)
 
     def step(self) -> bool:
         """Make one update if a batch is in hand. Returns whether one was."""
         if self._divergence:
             return False
-        try:
+        with self._stopping_on_divergence():
             self._receive()
-            if not self._replay.busy and len(self._prefetcher) <= self._config.prefetch_batches:
+            if not self._replay.busy and len(self._pipeline.prefetcher) <= self._config.prefetch_batches:
                 self._request()
                 self._receive()
-            if not self._prefetcher:
-                return False
-            self._train()
-        except Diverged as error:
-            self._divergence = str(error)
-        return True
+            had_batch = bool(self._pipeline.prefetcher)
+            if had_batch:
+                self._pipeline.train()
+            due = had_batch and self.update.updates % self._config.publish_period_updates == 0
+            self._collect(wait=not had_batch)
+            if due:
+                self._publish(wait=True)
+                self._acting.begin_refresh(self.update.updates)
+            self._publish(wait=not had_batch)
+            return had_batch
+        return False
 
     def _request(self) -> None:
         stored = self._replay.stored
@@ -77,51 +100,63 @@ class Learner:
         if samples and self._published is None:
             self._calibrate(samples)
         elif samples:
-            self._prefetcher.add(samples)
+            self._pipeline.prefetcher.add(samples)
 
     def _calibrate(self, samples: Samples) -> None:
-        self.update.calibrate(self._decoder(samples, empty_batch(self._task, len(samples))).observations)
-        self._publish()
+        batch = empty_batch(self._task, len(samples))
+        self._decoder(samples, batch)
+        self.update.calibrate(batch.observations)
+        self._acting.begin_refresh(0)
+        self._publish(wait=True)
 
-    def _train(self) -> None:
-        batch, ids = self._prefetcher.take()
-        result = self.update(batch)
-        self._last_good = Snapshot(self._acting.latest, self._acting.version)  # published, and a finite loss followed
-        if self._prioritised:
-            self._replay.reprioritise(ids, result.errors)
-        self._loss_sum += result.loss
-        if result.q is not None:
-            self._q_sum = (self._q_sum or 0.0) + result.q
-        if self.update.updates % self._config.publish_period_updates == 0:
-            self._publish()
+    def _collect(self, wait: bool) -> None:
+        for number, ids, figures in self._pipeline.results(wait):
+            if not np.isfinite(figures).all():
+                raise Diverged(f"the loss is not finite at update {number:,}")
+            if number > self._acting.latest.updates:  # weights are good once a finite loss has come from them
+                self._last_good = self._acting.latest
+            if self._prioritised:
+                self._replay.reprioritise(ids, figures[min(1, len(figures) - 1)])
+            means = figures.mean(1, dtype=np.float64).tolist()
+            self._updates_done = number
+            self._loss_sum += means[0]
+            if len(means) == 3:
+                self._q_sum = (self._q_sum or 0.0) + means[2]
 
-    def _publish(self) -> None:
-        self._acting.refresh(self.update.updates)
-        self._published = Published(self._acting.version, self._broadcast.put(self._acting.latest))
+    def _publish(self, wait: bool) -> None:
+        if self._acting.end_refresh(wait):
+            arrays, updates = self._acting.latest
+            self._published = Published(updates, self._broadcast.put(arrays))
 
     def snapshot(self) -> Snapshot:
-        """The weights to save: the actors' latest, or after a divergence the last good ones. It changes nothing."""
-        return self._last_good if self._divergence else Snapshot(self._acting.latest, self._acting.version)
+        """The weights to save while the run goes on, or after a divergence: the latest that are known to be good."""
+        return self._last_good
 
     def finish(self) -> Snapshot:
-        """As `snapshot`, after taking in the updates since the last publication. For the end of a run."""
-        if not self._divergence and self.update.updates > self._acting.version:
-            try:
-                self._acting.refresh(self.update.updates)
-            except Diverged as error:
-                self._divergence = str(error)
-        return self.snapshot()
+        """The weights to save at the end, which take in the updates since the last publication."""
+        if not self._divergence:
+            with self._stopping_on_divergence():
+                self._collect(wait=True)
+                self._acting.end_refresh(wait=True)
+                if self.update.updates > self._acting.latest.updates:
+                    self._acting.begin_refresh(self.update.updates)
+                    self._acting.end_refresh(wait=True)
+                return self._acting.latest
+        return self._last_good
 
     def report(self) -> dict[str, Any]:
-        stored, updates = self._replay.stored, self.update.updates
+        """Counters, and the warnings since the last report."""
+        stored, warnings = self._replay.stored, self._warnings.copy()
+        self._warnings.clear()
         return {
-            "updates": updates,
-            "updates_owed": self._limiter.updates_due(stored) - updates,
+            "updates": self._updates_done,
+            "updates_owed": self._limiter.updates_due(stored) - self._updates_done,
             "stored": stored,
             "loss_sum": self._loss_sum,
             "q_sum": self._q_sum,
             "divergence": self._divergence,
+            "warnings": warnings,
         }
 
     def close(self) -> None:
-        self._prefetcher.close()
+        self._pipeline.prefetcher.close()

@@ -19,6 +19,7 @@ class RateLimiter:
     def __init__(self, config: Config) -> None:
         self._ratio, self._warm_up = config.replay.ratio, config.replay.min_size
         self._envs, self._batch_size = config.actors.envs, config.learner.batch_size
+        self._grant_steps = config.grant_ticks * self._envs
         self._window = window_steps(config)
         self._budget_steps = config.budget.steps or math.inf
 
@@ -29,4 +30,5 @@ class RateLimiter:
     def ticks_allowed(self, updates: int) -> int:
         """The ticks, since the start, that the actors may play once this many updates are done."""
         steps = self._warm_up + updates * self._batch_size / self._ratio + self._window
-        return math.ceil(min(steps, self._budget_steps) / self._envs)
+        whole_grants = math.ceil(steps / self._grant_steps) * self._grant_steps  # so that actors call seldom
+        return math.ceil(min(whole_grants, self._budget_steps) / self._envs)

@@ -1,45 +1,70 @@
-"""Adam, and the RMSProp of the Nature paper."""
+"""Adam, and the RMSProp of the Nature paper, over torch's fused kernels.
 
-from collections.abc import Iterable
-from typing import Any
+They keep all their state in tensors on the weights' device, so a step can be part of a CUDA graph. They do without
+`torch.optim`, which takes seconds to import and longer than a small network's kernels to call.
+"""
 
 import torch
 
 from qfleet.common.config import LearnerConfig
 
-_DECAY = 0.95
+_RMSPROP_DECAY = 0.95
 
 
-class CentredRmsprop(torch.optim.Optimizer):
-    """Divides the gradient by sqrt(variance + eps). `torch.optim.RMSprop` adds eps outside the root."""
+class Optimiser:
+    """Running means of each gradient and its square. Weight decay is decoupled from the gradient."""
 
-    def __init__(self, parameters: Iterable[torch.Tensor], lr: float, eps: float, weight_decay: float) -> None:
-        super().__init__(parameters, {"lr": lr, "eps": eps, "weight_decay": weight_decay})
+    def __init__(self, config: LearnerConfig, weights: list[torch.Tensor]) -> None:
+        self._config, self._weights = config, weights
+        self._means = [torch.zeros_like(weight) for weight in weights]
+        self._squares = [torch.zeros_like(weight) for weight in weights]
+        self._steps = torch.zeros((), device=weights[0].device)
+
+    def state(self) -> list[torch.Tensor]:
+        return [*self._means, *self._squares, self._steps]
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            weights = [weight for weight in group["params"] if weight.grad is not None]
-            for weight in weights:
-                if not self.state[weight]:
-                    self.state[weight].update(mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
-            gradients = [weight.grad for weight in weights]
-            means, squares = ([self.state[weight][key] for weight in weights] for key in ("mean", "square"))
-            torch._foreach_lerp_(means, gradients, 1 - _DECAY)
-            torch._foreach_mul_(squares, _DECAY)
-            torch._foreach_addcmul_(squares, gradients, gradients, 1 - _DECAY)
-            spreads = torch._foreach_addcmul(squares, means, means, -1)
-            torch._foreach_clamp_min_(spreads, 0)  # rounding can take a steady gradient's variance below zero
-            torch._foreach_add_(spreads, group["eps"])
-            torch._foreach_sqrt_(spreads)
-            if group["weight_decay"]:
-                torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
-            torch._foreach_addcdiv_(weights, gradients, spreads, -group["lr"])
+    def step(self) -> None:
+        """Apply the gradients, and clear them. A weight without one is left alone."""
+        rows = zip(self._weights, self._means, self._squares, strict=True)
+        weights, means, squares = map(list, zip(*(row for row in rows if row[0].grad is not None), strict=True))
+        gradients = [weight.grad.to_dense() for weight in weights]
+        if self._config.max_grad_norm:
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            torch._foreach_mul_(gradients, (self._config.max_grad_norm / (norm + 1e-6)).clamp(max=1))
+        self._steps += 1
+        (self._adam if self._config.optimiser == "adam" else self._rmsprop)(weights, gradients, means, squares)
+        for weight in weights:
+            weight.grad = None
 
+    def _adam(self, *tensors: list[torch.Tensor]) -> None:
+        weights, gradients, means, squares = tensors
+        torch._fused_adamw_(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            [self._steps] * len(weights),
+            lr=self._config.learning_rate,
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=self._config.weight_decay,
+            eps=self._config.optimiser_epsilon,
+            amsgrad=False,
+            maximize=False,
+        )
 
-def make_optimiser(config: LearnerConfig, parameters: Iterable[torch.Tensor]) -> torch.optim.Optimizer:
-    """Weight decay is decoupled from the gradient in both."""
-    rate, eps, decay = config.learning_rate, config.optimiser_epsilon, config.weight_decay
-    if config.optimiser == "rmsprop":
-        return CentredRmsprop(parameters, rate, eps, decay)
-    return torch.optim.AdamW(parameters, rate, eps=eps, weight_decay=decay, fused=True)
+    def _rmsprop(self, *tensors: list[torch.Tensor]) -> None:
+        """Centred: it divides by sqrt(variance + epsilon). `torch.optim.RMSprop` adds epsilon outside the root."""
+        weights, gradients, means, squares = tensors
+        torch._foreach_lerp_(means, gradients, 1 - _RMSPROP_DECAY)
+        torch._foreach_mul_(squares, _RMSPROP_DECAY)
+        torch._foreach_addcmul_(squares, gradients, gradients, 1 - _RMSPROP_DECAY)
+        spreads = torch._foreach_addcmul(squares, means, means, -1)
+        torch._foreach_clamp_min_(spreads, 0)  # rounding can take a steady gradient's variance below zero
+        torch._foreach_add_(spreads, self._config.optimiser_epsilon)
+        torch._foreach_sqrt_(spreads)
+        if self._config.weight_decay:
+            torch._foreach_mul_(weights, 1 - self._config.learning_rate * self._config.weight_decay)
+        torch._foreach_addcdiv_(weights, gradients, spreads, -self._config.learning_rate)

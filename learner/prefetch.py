@@ -1,54 +1,78 @@
-"""Keeps decoded batches ready for the update."""
+"""Prepares batches ahead of the update, on helper threads, in a few reused buffers."""
 
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-
-import numpy as np
+from typing import Generic, NamedTuple, TypeVar
 
 from qfleet.common.messages import Samples
-from qfleet.learner.batch import Batch
-from qfleet.learner.decode import Decoder
 
-BUFFERS = 3
+Buffer = TypeVar("Buffer")
 
 
-class Prefetcher:
-    """Decodes into a few reused buffers: ahead of time on a thread of its own, or else on demand."""
+class _Job(NamedTuple, Generic[Buffer]):
+    samples: Samples
+    number: int
+    buffer: Buffer
+    future: Future[None] | None
 
-    def __init__(self, decoder: Decoder, buffers: list[Batch], threaded: bool) -> None:
-        self._decoder, self._free = decoder, deque(buffers)
-        self._batch_size = len(buffers[0].actions)
-        self._thread = ThreadPoolExecutor(1, "qfleet-decode") if threaded else None
-        self._compressed: deque[Samples] = deque()
-        self._decoding: deque[tuple[Future[Batch], np.ndarray]] = deque()
-        self._lent: list[Batch] = []
+
+class Prefetcher(Generic[Buffer]):
+    """Calls `prepare(samples, number, buffer)` for each batch. Batches are numbered from 0, and come out in order.
+
+    The caller prepares any batch that no helper has begun, so the work goes to whichever core has time for it.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Samples, int, Buffer], None], buffers: list[Buffer], batch_size: int, helpers: int
+    ) -> None:
+        self._prepare, self._free, self._batch_size = prepare, deque(buffers), batch_size
+        self._helpers = ThreadPoolExecutor(helpers, "qfleet-prefetch") if helpers else None
+        self._waiting: deque[Samples] = deque()
+        self._jobs: deque[_Job[Buffer]] = deque()
+        self._begun = 0
 
     def __len__(self) -> int:
-        """Batches in hand, decoded or not."""
-        return len(self._compressed) + len(self._decoding)
+        """Batches in hand, prepared or not."""
+        return len(self._waiting) + len(self._jobs)
 
     def add(self, samples: Samples) -> None:
         """Take a whole number of batches."""
         size = self._batch_size
-        self._compressed.extend(samples[start : start + size] for start in range(0, len(samples), size))
-        self._decode_ahead()
+        self._waiting.extend(samples[start : start + size] for start in range(0, len(samples), size))
+        self._begin()
 
-    def take(self) -> tuple[Batch, np.ndarray]:
-        """The next batch, valid until the next call, and the ids of its samples."""
-        if self._thread is None:
-            samples = self._compressed.popleft()
-            return self._decoder(samples, self._free[0]), samples.ids
-        self._free.extend(self._lent)
-        self._decode_ahead()
-        decoded, ids = self._decoding.popleft()
-        self._lent = [decoded.result()]
-        return self._lent[0], ids
+    def take(self) -> tuple[Samples, Buffer]:
+        """The next batch. Its buffer is the caller's until `release`, and one must be left free."""
+        job = self._jobs.popleft()
+        if job.future is None or job.future.cancel():
+            self._prepare(job.samples, job.number, job.buffer)
+        else:
+            if not job.future.done():
+                self._help()
+            job.future.result()
+        return job.samples, job.buffer
 
-    def _decode_ahead(self) -> None:
-        while self._thread and self._free and self._compressed:
-            samples = self._compressed.popleft()
-            self._decoding.append((self._thread.submit(self._decoder, samples, self._free.popleft()), samples.ids))
+    def _help(self) -> None:
+        """Prepare a later batch, rather than wait idle for a helper."""
+        for index, job in enumerate(self._jobs):
+            if job.future and job.future.cancel():
+                self._prepare(job.samples, job.number, job.buffer)
+                done: Future[None] = Future()
+                done.set_result(None)
+                self._jobs[index] = job._replace(future=done)
+                return
+
+    def release(self, buffer: Buffer) -> None:
+        self._free.append(buffer)
+        self._begin()
+
+    def _begin(self) -> None:
+        while self._free and self._waiting:
+            work = self._waiting.popleft(), self._begun, self._free.popleft()
+            self._jobs.append(_Job(*work, self._helpers.submit(self._prepare, *work) if self._helpers else None))
+            self._begun += 1
 
     def close(self) -> None:
-        if self._thread:
-            self._thread.shutdown(cancel_futures=True)
+        if self._helpers:
+            self._helpers.shutdown(cancel_futures=True)

@@ -1,28 +1,18 @@
 """The DQN update: one gradient step, and the target network."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError
+from qfleet.common.layers import store_in_bf16
 from qfleet.common.qfunction import uses_bf16
 from qfleet.learner.batch import Batch
 from qfleet.learner.losses import make_loss
-from qfleet.learner.optimisers import make_optimiser
-
-
-class Diverged(ArithmeticError):
-    """The loss or the weights are no longer finite."""
-
-
-class UpdateResult(NamedTuple):
-    loss: float
-    errors: np.ndarray  # [batch] TD errors, or the losses where a user's function gives none
-    q: float | None  # the mean Q of the actions taken
+from qfleet.learner.optimisers import Optimiser
 
 
 def choose_device(name: str) -> torch.device:
@@ -52,15 +42,24 @@ def split_loss(result: Any, size: int) -> list[torch.Tensor]:
 
 
 class DqnUpdate:
+    """Its shapes are fixed, and it never waits for the device."""
+
     def __init__(self, config: LearnerConfig, network: nn.Module, device: torch.device) -> None:
-        self._config, self.device = config, device
+        if device.type == "cuda":
+            device = torch.device("cuda", device.index or 0)
+            torch.cuda.set_device(device)
+        self._config, self.device, self._bf16 = config, device, uses_bf16(config, device)
         self.online = network.to(device).train()
         self.target = copy.deepcopy(self.online).eval().requires_grad_(False)
-        self._parameters = [parameter for parameter in self.online.parameters() if parameter.requires_grad]
-        self._optimiser = make_optimiser(config, self._parameters)
+        if self._bf16:
+            store_in_bf16(self.target)
+        self._optimiser = Optimiser(config, [weight for weight in self.online.parameters() if weight.requires_grad])
         self._loss = make_loss(config)
-        self._bf16 = uses_bf16(config, device)
         self.updates = 0
+
+    def state(self) -> list[torch.Tensor]:
+        """Every tensor that a gradient step changes."""
+        return [*self.online.parameters(), *self.online.buffers(), *self._optimiser.state()]
 
     def calibrate(self, observations: torch.Tensor) -> None:
         """Show the warm-up data to a network that has a `calibrate` method."""
@@ -68,26 +67,32 @@ class DqnUpdate:
         if calibrate:
             with torch.no_grad():
                 calibrate(observations.to(self.device))
-            self.sync_target()
+            self._sync_target()
 
-    def sync_target(self) -> None:
+    def _sync_target(self) -> None:
         self.target.load_state_dict(self.online.state_dict())
 
-    def __call__(self, batch: Batch) -> UpdateResult:
-        """Take one gradient step. Raises Diverged, before the weights change, if the loss is not finite."""
-        batch = batch.to(self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bf16):
-            parts = split_loss(self._loss(self.online, self.target, batch), len(batch.actions))
-        self._optimiser.zero_grad()
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
+
+    def target_values(self, observations: torch.Tensor) -> torch.Tensor:
+        with torch.no_grad(), self._autocast():
+            return self.target(observations)
+
+    def gradient_step(self, batch: Batch, target_values: torch.Tensor | None = None) -> torch.Tensor:
+        """Train on a batch that is on the device. Returns [1 to 3, batch]: what the loss function did.
+
+        `target_values` are those of the next observations, if they are already known.
+        """
+        target: Any = self.target if target_values is None else lambda _: target_values
+        with self._autocast():
+            parts = split_loss(self._loss(self.online, target, batch), len(batch.actions))
         (parts[0] * batch.weights).mean().backward()
-        if self._config.max_grad_norm:
-            nn.utils.clip_grad_norm_(self._parameters, self._config.max_grad_norm, foreach=True)
-        losses, *more = seen = torch.stack([part.detach().float() for part in parts]).cpu().numpy()
-        if not np.isfinite(seen).all():
-            raise Diverged(f"the loss is not finite at update {self.updates + 1:,}")
         self._optimiser.step()
-        self.updates += 1
-        if self.updates % self._config.target_period_updates == 0:
-            self.sync_target()
-        q = float(more[1].mean(dtype=np.float64)) if len(more) == 2 else None
-        return UpdateResult(float(losses.mean(dtype=np.float64)), more[0] if more else losses, q)
+        return torch.stack([part.detach().float() for part in parts])
+
+    def count(self) -> None:
+        """Count a gradient step, and copy the target network when it is due."""
+        if (self.updates + 1) % self._config.target_period_updates == 0:
+            self._sync_target()
+        self.updates += 1  # only now, since prefetching reads it to know which target network is in place

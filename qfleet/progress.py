@@ -48,7 +48,10 @@ class Progress:
         self.say("Until " + " or ".join(f"{name} {limit:,.10g}" for name, limit in budget.items()))
         self.say(f"Run folder: {run.path}")
         for warning in plan.warnings:
-            self.say(f"Warning: {warning}")
+            self.warn(warning)
+
+    def warn(self, warning: str) -> None:
+        self.say(f"Warning: {warning}")
 
     def describe(self, metrics: Metrics) -> dict[str, str]:
         """The figures that every view shows, by their labels."""

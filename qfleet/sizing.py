@@ -15,7 +15,7 @@ from qfleet.common.hardware import usable_cores, usable_memory_bytes
 from qfleet.common.returns import ReturnRule
 from qfleet.common.task import Task
 from qfleet.learner.limiter import window_steps
-from qfleet.learner.prefetch import BUFFERS
+from qfleet.learner.pipeline import BUFFERS
 from qfleet.replay_server.priorities import SumTree
 from qfleet.replay_server.store import ChunkStore
 

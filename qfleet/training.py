@@ -115,7 +115,7 @@ def _supervise(
             if transport.dashboard:
                 view.say(f"Ray dashboard: {transport.dashboard}")
             run.write_status("running", processes=transport.processes)
-            supervisor = Supervisor(plan.config, plan.task, run, transport, stop, view.show, began)
+            supervisor = Supervisor(plan.config, plan.task, run, transport, stop, view.show, view.warn, began)
             reason = supervisor.run()
             run.write_status("stopped" if reason.startswith("SIG") else "finished", reason, metrics=supervisor.metrics)
     except BaseException as error:

@@ -18,15 +18,17 @@ class ShardStatus(NamedTuple):
     largest_priority: float = 1.0
 
 
-def _share(total: int, index: int, shards: int) -> int:
-    return (total + shards - 1 - index) // shards
+def _share(total: int, index: int, shards: int, lot: int = 1) -> int:
+    """What shard `index` gets when `total` is dealt round the shards, `lot` at a time."""
+    rounds, rest = divmod(total, lot * shards)
+    return rounds * lot + min(lot, max(0, rest - index * lot))
 
 
 class Shard:
     """Stores and samples its part of the replay, and hands its part of the learner's credit on to the actors."""
 
-    def __init__(self, config: ReplayConfig, index: int, seed: int) -> None:
-        self._config, self._index, self._shards = config, index, config.shards or 1
+    def __init__(self, config: ReplayConfig, index: int, seed: int, grant_ticks: int) -> None:
+        self._config, self._index, self._shards, self._grant_ticks = config, index, config.shards or 1, grant_ticks
         self._incarnation = secrets.randbits(63)
         self._rng = seeds.stream(seed, "shard", index)
         self._store = ChunkStore(_share(config.capacity, index, self._shards))
@@ -41,7 +43,8 @@ class Shard:
             slots = self._store.add(chunks)
             if self._tree:
                 self._tree.set(slots, np.concatenate([self._first_priorities(c) for c in chunks])[-len(slots) :])
-        ticks = min(ticks_wanted, _share(self._notice.ticks, self._index, self._shards) - self._granted_ticks)
+        allowed = _share(self._notice.ticks, self._index, self._shards, self._grant_ticks)
+        ticks = min(ticks_wanted, allowed - self._granted_ticks)
         self._granted_ticks += ticks
         weights = self._notice.weights
         return Grant(ticks, self._notice.steps, weights if weights and weights.version > weights_version else None)

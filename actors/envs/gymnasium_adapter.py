@@ -70,7 +70,8 @@ def _as_array(name: str, env: gym.Env, keep_discrete: bool) -> gym.Env:
     space = env.observation_space
     low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
     shape = space.shape or ()
-    dtype = np.uint8 if space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary) else np.float32
+    is_bytes = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)
+    dtype: Any = np.uint8 if is_bytes else np.float32
     if isinstance(space, spaces.Box) and space.dtype == dtype:
         return env
     with np.errstate(over="ignore"):

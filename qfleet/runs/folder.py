@@ -60,7 +60,7 @@ class Run:
         return json.loads(self.status_path.read_bytes())
 
     def write_status(self, state: str, reason: str | None = None, **more: Any) -> None:
-        status = {"state": state, "reason": reason, "processes": []} | more
+        status: dict[str, Any] = {"state": state, "reason": reason, "processes": []} | more
         write_atomically(self.status_path, json.dumps(status, indent=2).encode())
 
 

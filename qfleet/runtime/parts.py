@@ -38,7 +38,7 @@ def parts_of(config: Config) -> list[Part]:
 
 def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broadcast: Broadcast) -> Any:
     if part.role == "replay":
-        return Shard(config.replay, part.number, config.seed)
+        return Shard(config.replay, part.number, config.seed, config.grant_ticks)
 
     # Imported here, so that a shard's process never loads torch.
     import torch

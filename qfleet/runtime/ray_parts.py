@@ -112,9 +112,14 @@ class RayHost:
         if self._part.role != "replay":
             keep_large_blocks()
         self._host = Host(self._part, config, task, shards, RayBroadcast())
-        actors = (config.actors.count or 1) if self._part.role == "actor" else 1
-        self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * max(2, actors / (config.replay.shards or 1))
-        self._pause = _SHORTEST_PAUSE_SECONDS
+        is_actor, actors_per_shard = (
+            self._part.role == "actor",
+            (config.actors.count or 1) / (config.replay.shards or 1),
+        )
+        self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * max(1, actors_per_shard * is_actor)
+        # An actor that waits is two grants ahead of need, so it can ask seldom. A learner that waits has nothing.
+        self._slack_turns, self._backoff = (config.grant_ticks / 2, 6) if is_actor else (0, 2)
+        self._pause, self._turn_seconds = _SHORTEST_PAUSE_SECONDS, 0.0
         node = ray.util.get_node_ip_address()
         return {"role": self._part.role, "name": str(self._part), "pid": os.getpid(), "node": node}
 
@@ -125,11 +130,13 @@ class RayHost:
         """Step the role for this long, pausing ever longer while it has nothing to do."""
         end = time.monotonic() + seconds
         while time.monotonic() < end:
+            began = time.monotonic()
             if self._host.turn():
-                self._pause = _SHORTEST_PAUSE_SECONDS
+                self._pause, self._turn_seconds = _SHORTEST_PAUSE_SECONDS, time.monotonic() - began
             else:
                 time.sleep(self._pause)
-                self._pause = min(2 * self._pause, self._longest_pause)
+                longest = max(self._longest_pause, min(self._slack_turns * self._turn_seconds, seconds))
+                self._pause = min(self._backoff * self._pause, longest)
         return self._host.report()
 
 

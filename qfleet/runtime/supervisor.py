@@ -25,11 +25,12 @@ class Supervisor:
         transport: Transport,
         stop: StopRequest,
         on_metrics: Callable[[Metrics], None],
+        on_warning: Callable[[str], None],
         began: float,
     ) -> None:
         """`transport` has started its parts. `began` is the `time.monotonic()` from which the run's seconds count."""
         self._config, self._task, self._run, self._transport = config, task, run, transport
-        self._stop, self._on_metrics, self._began = stop, on_metrics, began
+        self._stop, self._on_metrics, self._on_warning, self._began = stop, on_metrics, on_warning, began
         self._tally = Tally(config, task)
         self._logs = Logs(run)
         self._flushed = False
@@ -87,6 +88,8 @@ class Supervisor:
 
     def _take(self, reports: list[Report]) -> None:
         self._logs.add_episodes(self._tally.add(reports, self._seconds))
+        for warning in (warning for report in reports for warning in report.facts.get("warnings", ())):
+            self._on_warning(warning)
 
     def _check_divergence(self) -> None:
         if cause := self._tally.learner.get("divergence"):
