@@ -63,10 +63,14 @@ class Actor:
             self._run_steps = max(self._run_steps, grant.steps)
             if grant.weights and self._fetch is None:
                 self._fetched_version, self._fetch = grant.weights.version, self._broadcast.fetch(grant.weights.ticket)
+            self._set_epsilons()
         if self._fetch and self._fetch.done():
             self._q.load(self._fetch.result())
             self._version, self._fetch = self._fetched_version, None
-        if grant and self._version != NO_WEIGHTS:
+            self._set_epsilons()
+
+    def _set_epsilons(self) -> None:
+        if self._version != NO_WEIGHTS:
             self._epsilons = exploration.epsilons(
                 self._config.exploration, self._run_steps, self._config.replay.min_size, self._rungs, self._all_envs
             )

@@ -70,6 +70,8 @@ def check_call(name: str, contract: str, function: Callable[..., Any], /, *args:
     """Raise unless `function` takes these arguments, which `contract` describes."""
     try:
         inspect.signature(function).bind(*args, **kwargs)
+    except ValueError:
+        pass  # compiled code may have no signature
     except TypeError as error:
         raise UsageError(f"{name} is called as ({contract}): {error}.") from None
 

@@ -22,7 +22,6 @@ from qfleet.learner.pipeline import CpuPipeline, Pipeline
 from qfleet.learner.update import DqnUpdate, choose_device
 
 _CALIBRATION_SAMPLES = 1024
-_CALIBRATION_BYTES = 2**25
 
 
 class Learner:
@@ -89,7 +88,8 @@ class Learner:
         stored = self._replay.stored
         batches = min(self._limiter.updates_due(stored) - self._batches_requested, self._config.prefetch_batches)
         if batches and self._published is None:
-            count = max(2, min(_CALIBRATION_SAMPLES, _CALIBRATION_BYTES // (self._task.frame_bytes * self._task.stack)))
+            usual = self._config.prefetch_batches * self._config.batch_size  # what the object store is sized for
+            count = min(usual, _CALIBRATION_SAMPLES) if self._task.images else _CALIBRATION_SAMPLES
         else:
             count = batches * self._config.batch_size
             self._batches_requested += batches

@@ -36,18 +36,18 @@ class Memory(NamedTuple):
 def place(config: Config, task: Task, on_gpu: bool) -> Config:
     """Fill in the numbers of actors, shards and learner threads that the user left open."""
     cores, in_process = usable_cores(), config.runtime.in_process
-    learner_bound = not on_gpu
+    # On a CPU the learner is the limit, and gets most of the cores. For a GPU its threads only decode.
+    decoders = max(1, cores // 5)
     actors = config.actors.count
     if actors is None:
-        # On a CPU the learner is the limit, and gets most of the cores. Small networks need few actors anywhere.
-        actors = cores // 4 if learner_bound else cores - 3
-        actors = 1 if in_process else max(1, actors if task.images else min(actors, 2))
+        actors = cores - decoders - 2 if on_gpu else cores // 4
+        actors = 1 if in_process else max(1, actors if task.images else min(actors, 2))  # vectors are quick to play
         while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 10:
             actors -= 1
     shards = config.replay.shards or (1 if in_process else max(2, actors // 4))
     shards = min(shards, config.replay.capacity // config.replay.chunk_steps)
     spare_cores = cores if in_process else cores - actors - (cores > 4)
-    threads = config.learner.threads or (min(max(spare_cores, 1), 8) if task.images and learner_bound else 1)
+    threads = config.learner.threads or (1 if not task.images else decoders if on_gpu else min(max(spare_cores, 1), 8))
     return _with_actors(config, actors).replace(
         replay=config.replay.replace(shards=shards), learner=config.learner.replace(threads=threads)
     )
@@ -89,7 +89,7 @@ def check_memory(config: Config, task: Task, bytes_per_step: float, weights_byte
     # The index is made whole at the start; chunks come only as steps are played.
     index_bytes = replay.capacity * (ChunkStore.INDEX_BYTES + (SumTree.SLOT_BYTES if replay.priority_exponent else 0))
     replay_bytes = int(index_bytes + min(replay.capacity, config.budget.steps or replay.capacity) * bytes_per_step)
-    request_bytes = max(learner.prefetch_batches * learner.batch_size, 1024) * replay.chunk_steps * bytes_per_step
+    request_bytes = learner.prefetch_batches * learner.batch_size * replay.chunk_steps * bytes_per_step
     store_bytes = int(200 * _MB + 8 * weights_bytes + 3 * request_bytes + window_steps(config) * bytes_per_step)
     other_bytes = (
         (8 + actors) * weights_bytes

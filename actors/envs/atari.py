@@ -25,6 +25,7 @@ class AtariEnvs:
 
     def __init__(self, config: EnvConfig, seeds: np.ndarray) -> None:
         sticky = config.protocol == "sticky"
+        self._cap_steps, self._ages = config.max_steps or GAME_CAP_STEPS, np.zeros(len(seeds), np.int64)
         self.vector = AtariVectorEnv(
             config.id,
             len(seeds),
@@ -37,7 +38,8 @@ class AtariEnvs:
             noop_max=0 if sticky else _NOOP_MAX,
             use_fire_reset=not sticky,
             full_action_space=config.full_action_space,
-            max_num_frames_per_episode=(config.max_steps or GAME_CAP_STEPS) * FRAMES_PER_STEP,
+            # Never reached: at a cap of its own, ale-py leaves the last frame out of the last observation.
+            max_num_frames_per_episode=(self._cap_steps + 1) * FRAMES_PER_STEP,
         )
         space = gym.spaces.Box(0, 255, (STACK, 84, 84), np.uint8)
         self.task = Task(space, len(self.vector.ale.get_action_set()), 0, STACK, FRAMES_PER_STEP, images=True)
@@ -48,12 +50,17 @@ class AtariEnvs:
         if actions.min() < 0 or actions.max() >= self.task.actions:  # ale-py would hang
             raise ValueError(f"Actions should be from 0 to {self.task.actions - 1}, not {actions}.")
         lives = self.info["lives"]
-        self.observations, rewards, terminated, truncated, self.info = self.vector.step(actions)
-        reached, ended = self.observations, terminated | truncated
-        if ended.any():
+        self.observations, rewards, terminated, _, self.info = self.vector.step(actions)
+        life_lost = (self.info["lives"] < lives) & ~terminated  # where a game ended, these are the new game's lives
+        reached = self.observations
+        if terminated.any():
             reached = reached.copy()
-            reached[ended] = self.info["final_obs"][ended]  # the other rows are uninitialised
-        life_lost = (self.info["lives"] < lives) & ~ended  # where a game ended, these are the new game's lives
+            reached[terminated] = self.info["final_obs"][terminated]  # the other rows are uninitialised
+        self._ages = np.where(terminated, 0, self._ages + 1)
+        truncated = self._ages == self._cap_steps
+        if truncated.any():
+            self._ages[truncated] = 0
+            self.observations, self.info = self.vector.reset(options={"reset_mask": truncated})
         return Outcome(reached, rewards.astype(np.float64), to_flags(terminated, truncated, life_lost))
 
     def close(self) -> None:

@@ -53,7 +53,9 @@ def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
         raise UsageError(f"{config.id} has {env.action_space.n:,} actions; the limit is {MAX_ACTIONS:,}.")
     stack = config.stack or 1
     env = _as_array(config.id, env, keep_discrete=stack == 1)
-    env = gym.wrappers.FrameStackObservation(env, stack, padding_type="zero") if stack > 1 else env
+    if stack > 1:  # the stack keeps the arrays that it is given, and an environment may draw into one again and again
+        env = gym.wrappers.TransformObservation(env, np.array, None)
+        env = gym.wrappers.FrameStackObservation(env, stack, padding_type="zero")
     if len(env.observation_space.shape or ()) > 4:
         raise UsageError(f"{config.id} has observations of shape {env.observation_space.shape}; the limit is 4 axes.")
     return env

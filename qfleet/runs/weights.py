@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,10 @@ class Weights(NamedTuple):
     updates: int
 
 
+def _checksum(tensors: Arrays) -> int:
+    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
+
+
 def save(path: Path, weights: Weights) -> None:
     task, space = weights.task, weights.task.observations
     tensors = {_NETWORK + name: array for name, array in weights.arrays.items()}
@@ -35,6 +40,7 @@ def save(path: Path, weights: Weights) -> None:
         facts["observations"] = None
         tensors |= {"observations/low": space.low.copy(), "observations/high": space.high.copy()}
     header = {"format": FORMAT_VERSION, "task": facts, "steps": weights.steps, "updates": weights.updates}
+    header["crc32"] = _checksum(tensors)
     write_atomically(path, safetensors.numpy.save(tensors, {"qfleet": json.dumps(header)}))
 
 
@@ -47,6 +53,8 @@ def load(path: Path) -> Weights:
         raise UsageError(f"{path} is damaged, or is not a qfleet weights file: {error}") from None
     if header["format"] > FORMAT_VERSION:
         raise UsageError(f"{path} has format {header['format']}; this qfleet reads up to {FORMAT_VERSION}. Upgrade it.")
+    if header["crc32"] != _checksum(tensors):
+        raise UsageError(f"{path} is damaged: its checksum does not match.")
     space: ObservationSpace
     if header["task"]["observations"]:
         space = Discrete(**header["task"]["observations"])

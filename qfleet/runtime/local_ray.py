@@ -5,6 +5,8 @@ import logging
 import os
 import signal
 import socket
+import subprocess
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -15,6 +17,7 @@ from ray._private import ray_constants
 
 from qfleet.common.errors import blame
 from qfleet.common.hardware import usable_cores, usable_memory_bytes
+from qfleet.runtime import reaper
 
 Environment = Mapping[str, str | None]
 
@@ -41,6 +44,8 @@ def _private_environment(closed_port: int) -> dict[str, str]:
         **{name.upper(): value for name, value in proxies.items()},
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # puts every listener on 127.0.0.1
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_free_objects_period_milliseconds": "0",  # or the object store holds a second's traffic, and spills
+        "RAY_worker_niceness": "0",  # at Ray's 15, any other busy program all but stops the run
     }
 
 
@@ -67,45 +72,22 @@ def _sigterm_kept_from_ray() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-
-
-def _with_descendants(roots: set[psutil.Process]) -> set[psutil.Process]:
-    found = set(roots)
-    for root in roots:
-        with contextlib.suppress(psutil.Error):
-            found.update(root.children(recursive=True))
-    return found
+def _start_reaper(roots: set[psutil.Process]) -> "subprocess.Popen[bytes]":
+    """Ray's agents end themselves with SIGTERM, which they have blocked: they would outlive a killed supervisor."""
+    pids = [os.getpid(), *(process.pid for process in reaper.with_descendants(roots))]
+    command = [sys.executable, "-P", reaper.__file__, *map(str, pids)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def _shut_down(roots: set[psutil.Process]) -> None:
     """Disconnect, and kill what Ray started: with SIGTERM blocked, asking each process first would only take time."""
-    processes = _with_descendants(roots)
-    node = ray._private.worker._global_node
-
-    def kill_all(**_: object) -> None:
-        processes.update(_with_descendants(roots))
-        _end(processes)
-
+    processes = reaper.with_descendants(roots)
+    if node := ray._private.worker._global_node:
+        node.kill_all_processes = lambda **_: None
     try:
-        if node is not None:
-            node.kill_all_processes = kill_all
         ray.shutdown()
     finally:
-        kill_all()
-        for _ in range(100):
-            if not any(map(_is_alive, psutil.wait_procs(processes, timeout=0.05)[1])):
-                break
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+        reaper.kill(processes | reaper.with_descendants(roots))
 
 
 @contextlib.contextmanager
@@ -115,7 +97,7 @@ def local_ray(object_store_bytes: int, gpus: int = 0, dashboard: bool = True) ->
         closed = stack.enter_context(socket.socket())
         closed.bind(("127.0.0.1", 0))  # held, and never listened on
         private = _private_environment(closed.getsockname()[1])
-        users = {name: os.environ.get(name) for name in private}
+        users = {name: os.environ.get(name) for name in (*private, "PYTHONBREAKPOINT")}  # Ray sets the last itself
         stack.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(_patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
         others, roots = set(psutil.Process().children()), set[psutil.Process]()
@@ -137,4 +119,6 @@ def local_ray(object_store_bytes: int, gpus: int = 0, dashboard: bool = True) ->
         finally:
             set_environment(users)
             roots.update(set(psutil.Process().children()) - others)
+        guard = stack.enter_context(_start_reaper(roots))
+        stack.callback(guard.kill)
         yield LocalRay(context.dashboard_url, users)

@@ -56,19 +56,23 @@ class OnRay:
         self._shards_asked_at = 0.0
         self.dashboard: str | None = None
         self.processes: list[dict[str, Any]] = []
-        if ray.is_initialized():
-            self._requests()
+        if gpus and ray.is_initialized():
+            self._check_gpus()
+
+    def _check_gpus(self) -> None:
+        for _ in range(round(_HALT_SECONDS / _WAIT_SECONDS)):
+            free = ray.available_resources().get("GPU", 0)
+            if free >= self._gpus:
+                return
+            if ray.cluster_resources().get("GPU", 0) < self._gpus:
+                break
+            time.sleep(_WAIT_SECONDS)  # a run that has just ended may still be counted
+        raise UsageError(f"The run needs {self._gpus:g} GPU, and Ray has {free:g} free.")
 
     def _requests(self) -> dict[Part, dict[str, float]]:
-        """Each part's resources. Parts that want more cores than there are share them."""
-        available = ray.available_resources()
-        for resource, needed in (("GPU", self._gpus), ("CPU", 0.001 * len(self._parts))):
-            if needed > available.get(resource, 0):
-                raise UsageError(
-                    f"The run needs {needed:g} {resource}, and Ray has {available.get(resource, 0):g} free."
-                )
+        """Each part's resources. Parts that want more cores than are free share them."""
         wanted = {"actor": self._config.actors.cpus, "learner": self._config.learner.threads or 1, "replay": 0.1}
-        share = min(1.0, available["CPU"] / sum(wanted[part.role] for part in self._parts))
+        share = min(1.0, ray.available_resources().get("CPU", 0) / sum(wanted[part.role] for part in self._parts))
         requests = {}
         for part in self._parts:
             cpus = wanted[part.role] * share

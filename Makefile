@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/installed
+
+PEERS ?= .venv-peers
+
+.PHONY: demo test lint install bench bench-parts bench-wide bench-gpu
+
+demo: $(INSTALLED)
+	$(BIN)/qfleet train pong --target-score 18
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(INSTALLED) $(PEERS)/installed
+	$(BIN)/python -m benchmarks.compare $(PEERS)/bin/python
+
+bench-parts: $(INSTALLED)
+	$(BIN)/python -m benchmarks.parts
+
+bench-wide: $(INSTALLED)
+	$(BIN)/python -m benchmarks.wide
+
+bench-gpu: $(INSTALLED) $(PEERS)/installed
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('bench-gpu needs a CUDA GPU.')"
+	$(BIN)/pytest -q -m cuda
+	$(BIN)/python -m benchmarks.compare $(PEERS)/bin/python --device cuda --repeats 2
+	$(BIN)/python -m benchmarks.wide --gpu
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	sh scripts/install-torch.sh $(BIN)/python
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@
+
+$(PEERS)/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	sh scripts/install-torch.sh $(PEERS)/bin/python
+	$(PEERS)/bin/python -m pip install -r $<
+	touch $@

@@ -1,0 +1,83 @@
+"""qfleet and its peers on the same work, in turn, on the same cores."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections import defaultdict
+from typing import Any
+
+from benchmarks.limits import Limits
+from benchmarks.report import ROOT, machine, spread, table, write_section
+from benchmarks.workload import Workload
+
+SETTINGS = {"cpu": [(32, 8), (128, 8), (64, 4), (128, 2)], "cuda": [(512, 4), (2048, 32)]}
+PEERS = {"TorchRL": "torchrl_dqn", "Stable-Baselines3": "sb3_dqn", "RLlib": "rllib_dqn"}
+# qfleet tells glibc to keep large blocks, so the peers get that too.
+ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "PYTHONPATH": str(ROOT)}
+
+
+def run(python: str, module: str, work: Workload, *arguments: str) -> dict[str, Any]:
+    command = [python, "-m", f"benchmarks.{module}", json.dumps(work), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | ENVIRONMENT)
+    if done.returncode:
+        sys.exit(f"{module} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers_python", help="the Python that has the peers installed")
+    parser.add_argument("--device", choices=SETTINGS, default="cpu")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=10)
+    options = parser.parse_args()
+    systems: dict[str, tuple[str, ...]] = {"qfleet": (sys.executable, "product")}
+    if options.device == "cpu":
+        systems["qfleet, told to use fp32"] = (sys.executable, "product", "fp32")
+    for name in PEERS if options.device == "cpu" else ["TorchRL"]:
+        systems[name] = (options.peers_python, f"peers.{PEERS[name]}")
+
+    results: dict[tuple[int, int], dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    for _ in range(options.repeats):
+        for setting in SETTINGS[options.device]:
+            for name, (python, module, *arguments) in systems.items():
+                result = run(python, module, Workload(*setting, options.seconds, options.device), *arguments)
+                results[setting][name].append(result)
+                print(*setting, name, f"{result['steps']:,.0f} steps/s", file=sys.stderr, flush=True)
+    publish(results, options)
+
+
+def publish(results: dict[tuple[int, int], dict[str, list[dict[str, Any]]]], options: argparse.Namespace) -> None:
+    firsts = [runs[0] for systems in results.values() for runs in systems.values()]
+    limits, rows = Limits.measure({run["precision"] for run in firsts}, options.device), []
+    for (batch_size, ratio), systems in results.items():
+        medians = {name: statistics.median(run["steps"] for run in runs) for name, runs in systems.items()}
+        best_peer = max(rate for name, rate in medians.items() if name in PEERS)
+        for name, runs in systems.items():
+            precision = runs[0]["precision"]
+            rows.append(
+                [
+                    f"{batch_size}, {ratio}",
+                    name,
+                    precision,
+                    spread([run["steps"] for run in runs]),
+                    f"{statistics.median(run['samples'] for run in runs):,.0f}",
+                    f"{medians[name] / best_peer:.2f}x",
+                    f"{medians[name] / limits.steps_per_second(ratio, precision):.0%}",
+                ]
+            )
+    versions = sorted({f"{name} {version}" for run in firsts for name, version in run["versions"].items()})
+    header = ["Batch, ratio", "System", "Precision", "Steps/s", "Samples/s", "Of the best peer", "Of the limit"]
+    write_section(
+        f"peers-{options.device}",
+        f"On {machine(options.device)}, with {', '.join(versions)}. Each figure is the median, with the range, of "
+        f"{options.repeats} runs of {options.seconds:g} s. {limits}",
+        table(header, rows),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Other trainers on the same work. They run in an environment of their own."""

@@ -1,0 +1,49 @@
+"""Timing, and writing a section of docs/performance.md."""
+
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from qfleet.common.hardware import usable_cores
+
+ROOT = Path(__file__).parents[1]
+
+
+def per_second(work: Callable[[], float], seconds: float = 1.0) -> float:
+    """Call `work`, which returns how much it did, for about this long after one call that is not counted."""
+    work()
+    began, done = time.perf_counter(), 0.0
+    while (elapsed := time.perf_counter() - began) < seconds:
+        done += work()
+    return done / elapsed
+
+
+def spread(values: Sequence[float], form: str = ",.0f") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def machine(device: str = "cpu") -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    facts = dict(re.findall(r"(.+?)\s*: (.*)", cpuinfo.read_text())) if cpuinfo.exists() else {}
+    family = f", family {facts['cpu family']}" if "cpu family" in facts else ""
+    bf16 = "with" if "bf16" in facts.get("flags", "") else "without"
+    gpu = f", and one {torch.cuda.get_device_name()}" if device == "cuda" else ""
+    return f"{usable_cores()} cores of {facts.get('model name', platform.machine())}{family}, {bf16} bf16{gpu}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def write_section(name: str, *paragraphs: str) -> None:
+    """Replace what stands between the section's markers."""
+    page, text = ROOT / "docs" / "performance.md", "\n\n".join(paragraphs)
+    print(text)
+    before, start, rest = page.read_text().partition(f"<!-- {name} -->\n")
+    _, end, after = rest.partition(f"<!-- /{name} -->")
+    page.write_text(f"{before}{start}{text}\n{end}{after}")

@@ -1,0 +1,45 @@
+"""Ends the processes of a run's own Ray. As a program, `reaper PARENT PID...`, it does so once PARENT has died."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Iterable
+
+import psutil
+
+
+def with_descendants(roots: Iterable[psutil.Process]) -> set[psutil.Process]:
+    found = set(roots)
+    for root in list(found):
+        with contextlib.suppress(psutil.Error):
+            found.update(root.children(recursive=True))
+    return found
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def kill(processes: set[psutil.Process]) -> None:
+    """Kill them, and wait until they are gone. psutil leaves alone any other process that has since got their id."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    for _ in range(200):
+        if not any(map(_is_alive, psutil.wait_procs(processes, timeout=0.05)[1])):
+            return
+
+
+def _main(parent: int, *pids: int) -> None:
+    processes = {process for process in psutil.process_iter() if process.pid in pids}
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    kill(with_descendants(processes))
+
+
+if __name__ == "__main__":
+    _main(*map(int, sys.argv[1:]))

@@ -1,0 +1,111 @@
+"""The learner with real actors and shards, stepped by hand."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import Direct, config_of, envs_of, shards_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from qfleet.actors.actor import Actor
+from qfleet.common.qfunction import NetworkQ, make_network
+from qfleet.learner.learner import Learner
+from qfleet.learner.limiter import window_steps
+from qfleet.replay_server.client import Reader, Writer
+from qfleet.runtime.in_process import LocalBroadcast
+
+
+class Late:
+    """A port whose replies take a few asks to arrive."""
+
+    def __init__(self, shard, rng):
+        self.port, self.rng = Direct(shard), rng
+
+    def call(self, method, *args):
+        self_rng, reply = self.rng, self.port.call(method, *args)
+
+        class Reply:
+            arrived = False
+
+            def done(self):
+                self.arrived = self.arrived or self_rng.random() < 0.3
+                return self.arrived
+
+            def result(self):
+                assert self.arrived
+                return reply.result()
+
+        return Reply()
+
+
+def assemble(port=Direct, **sections):
+    sections["learner"] = {"network": "scripted:Constant", "device": "cpu"} | sections["learner"]
+    config = config_of(env={"id": "scripted:Scripted", "kwargs": {"lengths": [23, 200]}}, **sections)
+    task, ports = envs_of(id="scripted:Scripted").task, [port(shard) for shard in shards_of(config)]
+    network = make_network(config.learner, task)
+    learner = Learner(config, task, network, Reader(ports, np.random.default_rng(0)), LocalBroadcast(), False)
+    actors = [
+        Actor(config, index, NetworkQ(make_network(config.learner, task)), Writer(ports, index), LocalBroadcast())
+        for index in range(config.actors.count or 1)
+    ]
+    return config, learner, actors
+
+
+@settings(max_examples=25)
+@given(
+    actors=st.integers(1, 4),
+    envs=st.sampled_from([1, 3, 16]),
+    shards=st.integers(1, 4),
+    chunk_steps=st.sampled_from([1, 16, 150]),
+    n=st.sampled_from([1, 9]),
+    ratio=st.sampled_from([0.3, 1.0, 2.5]),
+    prefetch=st.sampled_from([1, 8]),
+    learner_speed=st.sampled_from([0.1, 1.0]),
+)
+def test_the_ratio_holds_and_neither_side_stalls(actors, envs, shards, chunk_steps, n, ratio, prefetch, learner_speed):
+    rng = np.random.default_rng(0)
+    config, learner, players = assemble(
+        lambda shard: Late(shard, rng),
+        actors={"count": actors, "envs": envs},
+        replay={"shards": shards, "chunk_steps": chunk_steps, "ratio": ratio, "min_size": 50},
+        learner={"n_step": n, "batch_size": 64, "prefetch_batches": prefetch},
+    )
+    slack = window_steps(config) + config.grant_ticks * envs
+    idle_rounds = steps = 0
+    while steps < min(2 * slack, slack + 3000):
+        worked = [actor.step() for actor in players] + [rng.random() < learner_speed and learner.step()]
+        idle_rounds = 0 if any(worked) else idle_rounds + 1
+        assert idle_rounds < 1000
+        steps = sum(actor.report()["steps"] for actor in players)
+        paid_for = learner.update.updates * 64 / ratio
+        assert paid_for <= max(0, steps - 50) <= paid_for + slack
+
+
+@pytest.mark.parametrize("envs", [1, 5, 16])
+def test_a_target_period_of_7_stays_7(envs):
+    _, learner, (actor,) = assemble(
+        actors={"envs": envs}, replay={"min_size": 20}, learner={"target_period_updates": 7, "learning_rate": 0.01}
+    )
+    copied_at, last = [], learner.update.target.values.clone()
+    while learner.update.updates < 30:
+        actor.step()
+        learner.step()
+        if not torch.equal(last, learner.update.target.values):
+            copied_at.append(learner.update.updates)
+            last = learner.update.target.values.clone()
+            assert torch.equal(last, learner.update.online.values)
+    assert copied_at == [7, 14, 21, 28]
+
+
+def test_acting_weights_are_a_running_average():
+    _, learner, (actor,) = assemble(
+        replay={"min_size": 20}, learner={"publish_period_updates": 3, "weight_average": 0.75, "learning_rate": 0.1}
+    )
+    due = learner.update.online.values.detach().numpy().copy()
+    while learner.update.updates < 12:
+        actor.step()
+        if learner.step() and learner.update.updates % 3 == 0:
+            due += 0.25 * (learner.update.online.values.detach().numpy() - due)
+    arrays, updates = learner.finish()
+    assert updates == 12
+    np.testing.assert_allclose(arrays["values"], due, rtol=1e-5)

@@ -1,0 +1,134 @@
+"""Runs that start their own Ray: it is private, signals save the run, and no process is left."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import living, living_in_session, start_cli, wait_for
+
+import qfleet
+
+ENDLESS = ("train", "CartPole-v1", "--run", "run", "--minutes", 5, "--set", "runtime.metrics_every_seconds=0.2")
+NO_DASHBOARD = ("--set", "runtime.dashboard=false")
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*arguments, **options):
+        process = start_cli(*arguments, **options)
+        started.append(process)
+        metrics = Path("run/metrics.jsonl")
+
+        def learning():
+            assert process.poll() is None, process.communicate()
+            return metrics.exists() and re.search(r'"updates": \d\d', metrics.read_text())
+
+        wait_for(learning)
+        return process
+
+    yield start
+    for process in started:
+        for left in living_in_session(process.pid):
+            left.kill()
+
+
+def test_ray_listens_on_loopback_alone_and_asks_nothing_of_the_outside(start, tmp_path):
+    """`guard/sitecustomize.py` stands in for the outside world in every Python process."""
+    log = tmp_path / "network.log"
+    users = {"QFLEET_TEST_NETWORK_LOG": str(log), "HOME": str(tmp_path), "no_proxy": "*", "NO_PROXY": "*"}
+    process = start(*ENDLESS, env=os.environ | users)
+    everyone = psutil.Process(process.pid).children(recursive=True)
+    listening = {
+        connection.laddr.ip
+        for member in (psutil.Process(process.pid), *everyone)
+        for connection in member.net_connections()
+        if not connection.raddr
+    }
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+    line = next(line for line in process.stderr if "dashboard" in line)
+    assert "get-auth-token" in line
+    url, direct = re.search(r"http://127\.0\.0\.1:\d+", line)[0], urllib.request.ProxyHandler({})
+    request = urllib.request.Request(f"{url}/api/v0/actors")
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.build_opener(direct).open(request)
+    request.add_header("Authorization", f"Bearer {(tmp_path / '.ray' / 'auth_token').read_text().strip()}")
+    actors = json.load(urllib.request.build_opener(direct).open(request))["data"]["result"]["result"]
+    assert {(actor["class_name"], actor["name"]) for actor in actors} == {
+        ("Actor", "actor-0"),
+        ("ReplayShard", "replay-0"),
+        ("ReplayShard", "replay-1"),
+        ("Learner", "learner"),
+    } or len(actors) > 4  # a large machine gets more actors
+
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(60) == 130
+    assert living_in_session(process.pid) == living(everyone) == []
+    assert set(log.read_text().splitlines()) == {"proxied 127.0.0.1"}
+
+
+@pytest.mark.parametrize("placement", [NO_DASHBOARD, ("--in-process",)], ids=["ray", "in_process"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_to_the_group_saves_fresh_weights_and_leaves_no_process(start, number, placement):
+    process = start(*ENDLESS, *placement)
+    updates_before = qfleet.Run("run").metrics["updates"][-1]
+    os.killpg(process.pid, number)
+    out, err = process.communicate(timeout=60)
+    assert process.returncode == 128 + number and "Stopped" in out and "Traceback" not in err
+    assert living_in_session(process.pid) == []
+    status = qfleet.Run("run").status
+    assert (status["state"], status["reason"]) == ("stopped", number.name)
+    assert qfleet.load("run").updates == status["metrics"]["updates"] >= updates_before
+
+
+def test_the_parts_exit_when_the_supervisor_is_killed(start):
+    process = start(*ENDLESS, *NO_DASHBOARD)
+    everyone = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    assert len(everyone) > 5
+    wait_for(lambda: not living(everyone), 20)
+
+
+NOTEBOOK = """
+import os, signal, polars, psutil, ray, scripted, qfleet.training
+
+class Checked(scripted.Chain):
+    def __init__(self):
+        super().__init__()
+        assert os.environ["https_proxy"] == "http://127.0.0.1:9" and "HTTP_PROXY" not in os.environ
+
+os.environ["https_proxy"] = "http://127.0.0.1:9"
+os.environ.pop("HTTP_PROXY", None)
+before = dict(os.environ), signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+for seed in range(2):
+    run = qfleet.train(Checked, steps=1200, seed=seed, settings={"runtime.dashboard": False})
+    assert run.metrics["updates"][-1] > 0
+    assert qfleet.load(run.path).make_env().reset()[0] >= 10
+    assert not ray.is_initialized() and not psutil.Process().children()
+    assert os.environ == before[0], set(os.environ.items()) ^ set(before[0].items())
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == before[1:]
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+print(run.path)
+"""
+
+
+def test_train_can_be_called_again_and_leaves_its_caller_and_users_code_their_own_settings(tmp_path):
+    log = tmp_path / "network.log"
+    env = os.environ | {"QFLEET_TEST_NETWORK_LOG": str(log)}
+    done = subprocess.run([sys.executable, "-c", NOTEBOOK], capture_output=True, text=True, env=env)
+    assert done.returncode == 0, done.stderr
+    assert not log.exists() or "refused" not in log.read_text()
+    agent = qfleet.load(done.stdout.strip())
+    with pytest.raises(qfleet.UsageError, match="__main__:Checked was defined in a script or notebook"):
+        agent.make_env()

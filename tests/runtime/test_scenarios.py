@@ -1,0 +1,277 @@
+"""One suite of whole runs, on Ray and in one process."""
+
+import os
+import signal
+import threading
+from collections import defaultdict
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import scripted
+import torch
+from helpers import assert_transitions, wait_for
+
+import qfleet
+from qfleet.learner.limiter import window_steps
+
+SMALL = {
+    "actors.envs": 4,
+    "replay.min_size": 100,
+    "replay.ratio": 2,
+    "learner.batch_size": 16,
+    "learner.prefetch_batches": 4,
+    "learner.network": "scripted:Constant",
+    "learner.device": "cpu",
+    "runtime.metrics_every_seconds": 0.2,
+}
+
+
+@pytest.fixture(params=["in_process", "ray"])
+def transport(request):
+    if request.param == "ray":
+        request.getfixturevalue("shared_ray")
+    return request.param
+
+
+@pytest.fixture
+def train(transport):
+    def train(script=None, settings=None, env="scripted:Scripted", **arguments):
+        settings = SMALL | {"env.kwargs": script or {}} | (settings or {})
+        arguments = {"shards": 1, "preset": "control", "run": "run", "progress": False} | arguments
+        return qfleet.train(env, settings=settings, in_process=transport == "in_process", **arguments)
+
+    return train
+
+
+def steps_by_env(folder):
+    """What each of the run's environments logged. Those of the trial before the run play less."""
+    steps = defaultdict(list)
+    for row in scripted.read(folder, "steps"):
+        steps[row["place"][0]].append(row)
+    return {env: rows for env, rows in steps.items() if len(rows) > 100}
+
+
+def test_the_learner_is_given_exactly_what_was_played(train, tmp_path):
+    script = {"lengths": [3, 40, 7], "endings": ["terminated", "truncated"], "deaths": [5], "rewards": [7, 0.5, -3]}
+    settings = {
+        "env": {"stack": 4, "clip_rewards": True, "life_loss_ends_return": True},
+        "replay": {"priority_exponent": 0.6, "ratio": 4},
+        "learner": {"n_step": 3, "gamma": 0.9, "network_kwargs": {"log": str(tmp_path)}},
+    }
+    code = {"network": scripted.Recording, "loss": scripted.recording_loss}
+    run = train(script | {"log": str(tmp_path)}, settings, actors=2, shards=3, steps=3000, **code)
+    played = [row for rows in steps_by_env(tmp_path).values() for row in rows]
+    rows = [row for batch in scripted.read(tmp_path, "batches") for row in batch]
+    places = assert_transitions(rows, played, stack=4, n=3, gamma=0.9, clip=True, life_ends=True)
+    last = run.metrics.row(-1, named=True)
+    assert len(played) == last["steps"] == last["replay_size"] == 3000
+    assert len(rows) == last["samples"] == 4 * (3000 - 100)
+    assert len({env for env, _, _ in places}) == 8
+    assert last["episodes"] == len(run.episodes) == sum(row["ending"] is not None for row in played)
+    assert run.episodes["steps"].is_sorted() and set(run.episodes["actor"]) == {0, 1}
+
+
+def test_scores_are_whole_unclipped_games_while_the_replay_is_clipped(train, tmp_path):
+    script = {"lengths": [3], "rewards": [7, 200, -3], "deaths": [0, 1, 2]}
+    settings = {
+        "env": {"stack": 2, "clip_rewards": True, "life_loss_ends_return": True},
+        "learner.network_kwargs.log": str(tmp_path),
+    }
+    run = train(script, settings, network=scripted.Recording, loss=scripted.recording_loss, steps=360)
+    assert run.episodes["score"].to_list() == [204] * 120
+    assert run.status["metrics"]["score"] == 204
+    stored = {(now[-1][2], total) for batch in scripted.read(tmp_path, "batches") for now, _, total, _, _ in batch}
+    assert stored == {(0, 1), (1, 1), (2, -1)}
+
+
+def test_each_environment_explores_at_its_own_rung(train, tmp_path):
+    settings = {"exploration": {"rule": "ladder", "ladder_base": 0.8}, "actors.envs": 2, "replay.ratio": 0.25}
+    script = {"log": str(tmp_path), "actions": 50, "sleep": 1e-5}
+    train(script, settings, loss=scripted.still_loss, actors=2, steps=16_000)
+    late = [rows[len(rows) // 2 :] for rows in steps_by_env(tmp_path).values()]
+    shares = sorted(np.mean([row["action"] != 0 for row in rows]) * 50 / 49 for rows in late)
+    np.testing.assert_allclose(shares, 0.8 ** (1 + 7 * np.arange(3, -1, -1) / 3), atol=0.05)
+
+
+def test_published_weights_reach_every_actor(train, tmp_path):
+    settings = {"exploration": {"epsilon_start": 0, "epsilon_end": 0}, "learner.learning_rate": 0.5}
+    run = train({"log": str(tmp_path)}, settings, loss=scripted.last_action_loss, actors=3, shards=2, steps=12_000)
+    assert [rows[-1]["action"] for rows in steps_by_env(tmp_path).values()] == [3] * 12
+    assert qfleet.load(run).act(scripted.frame(0, 0, 0)) == 3
+
+
+@pytest.mark.parametrize(("slow", "actors"), [("actors", 1), ("actors", 4), ("learner", 1), ("learner", 4)])
+def test_the_replay_ratio_holds_whichever_side_is_slow(train, slow, actors):
+    script, loss = ({"sleep": 0.0003 * actors**0.5}, "huber") if slow == "actors" else ({}, scripted.slow_loss)
+    run = train(script, {"replay.ratio": 1.5, "actors.envs": 8}, loss=loss, actors=actors, steps=4800)
+    slack = window_steps(run.config) + 128
+    # On Ray the parts report at different moments, up to a few tenths of a second apart.
+    rows = run.metrics.to_dicts()
+    for before, row, after in zip(rows, rows[2:], rows[4:], strict=False):
+        assert before["samples"] / 1.5 <= max(0, row["steps"] - 100) <= after["samples"] / 1.5 + slack
+    assert len(rows) > 4 or slow == "actors"
+    assert rows[-1]["updates"] == int(1.5 * (4800 - 100) / 16)
+    if slow == "learner":
+        assert run.metrics["actor_wait"].median() > run.metrics["learner_wait"].median()
+
+
+@pytest.mark.parametrize("advantage", [0, 0.5])
+def test_q_converges_to_the_known_answer(train, advantage):
+    """Games are cut after 6 steps, so the answer also needs time limits to bootstrap."""
+    learner = {"n_step": 1, "gamma": 0.9, "advantage": advantage, "double": False, "learning_rate": 0.01}
+    settings = {"learner": learner | {"target_period_updates": 20, "batch_size": 64}, "replay.ratio": 16}
+    settings["exploration.epsilon_end"] = 1
+    run = train(None, settings, env="scripted:ScriptedChain-v0", network=scripted.Table, steps=5000)
+    exact = scripted.Chain.exact_q(0.9)
+    best = exact.max(1, keepdims=True)
+    agent = qfleet.load(run)
+    np.testing.assert_allclose(agent.q_values(np.arange(10, 14)), best - (best - exact) / (1 - advantage), atol=0.01)
+    assert agent.act(np.arange(10, 14)).tolist() == [0] * 4
+
+
+def test_code_that_only_this_process_knows_is_used(train):
+    class Local(scripted.Table):
+        pass
+
+    gym.register("OnlyHere-v0", entry_point=lambda: scripted.Chain())
+    try:
+        run = train(env="OnlyHere-v0", network=Local, loss=lambda *a: scripted.last_action_loss(*a), steps=400)
+    finally:
+        del gym.registry["OnlyHere-v0"]
+    agent = qfleet.load(run)
+    assert isinstance(agent.network, Local) and agent.act(10) == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "episodes"), [({"episodes": 33}, 33), ({"target_score": 5}, 20), ({"minutes": 0.001}, None)]
+)
+def test_the_first_limit_ends_the_run(train, limit, episodes):
+    run = train(steps="1M", **limit)
+    assert (run.status["state"], run.status["reason"]) == ("finished", *limit)
+    assert episodes is None or len(run.episodes) == run.metrics["episodes"][-1] == episodes
+    assert qfleet.load(run).steps == run.metrics["steps"][-1]
+
+
+def test_weights_are_saved_at_intervals(train):
+    saved, done = set(), threading.Event()
+
+    def watch():
+        wait_for(Path("run/checkpoints/weights.safetensors").exists)
+        while not done.wait(0.05):
+            saved.add(qfleet.load("run").updates)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        train(None, {"checkpoint.every_seconds": 0.1}, loss=scripted.slow_loss, steps=4000)
+    finally:
+        done.set()
+        watcher.join()
+    assert len(saved) >= 3
+
+
+MESSAGES = {
+    "raise": r"(?s){} raised an exception.*scripted\.py.*ZeroDivisionError: scripted fault",
+    "sys.exit": r"(?s){} raised an exception.*SystemExit",
+    "freeze": "{} is frozen",
+}
+
+
+@pytest.mark.parametrize("fault", MESSAGES)
+@pytest.mark.parametrize("part", ["actor-0", "learner"])
+def test_a_part_that_raises_exits_or_freezes_ends_the_run_and_is_named(train, part, fault):
+    settings = {"runtime.timeout_seconds": 3 if fault == "freeze" else 60}
+    with pytest.raises(qfleet.RunFailed, match=MESSAGES[fault].format(part)):
+        if part == "learner":
+            settings["learner.network_kwargs.fault"] = fault
+            train(None, settings, network=scripted.Recording, loss=scripted.faulty_loss)
+        else:
+            train({"fault": fault}, settings)
+    status = qfleet.Run("run").status
+    assert status["state"] == "failed" and part in status["reason"]
+    assert part == "learner" or qfleet.load("run").updates > 0
+
+
+def test_a_diverged_loss_stops_the_run_and_keeps_the_last_good_weights(train):
+    settings = {"learner.network_kwargs.fault": "nan", "learner.publish_period_updates": 8}
+    with pytest.raises(qfleet.RunFailed, match="diverged: the loss is not finite at update 41"):
+        train(None, settings, network=scripted.Recording, loss=scripted.faulty_loss)
+    agent = qfleet.load("run")
+    assert agent.updates == 32
+    assert 0 < agent.q_values(scripted.frame(0, 0, 0))[-1] < 1
+
+
+def test_a_shard_that_raises_in_one_process_is_named(monkeypatch):
+    monkeypatch.setattr("qfleet.replay_server.store.ChunkStore.gather", lambda *_: scripted.misbehave("raise"))
+    with pytest.raises(qfleet.RunFailed, match=MESSAGES["raise"].format("replay-0")):
+        qfleet.train("scripted:Scripted", settings=SMALL, in_process=True, progress=False)
+
+
+@pytest.mark.parametrize(
+    ("part", "number", "message"),
+    [
+        ("actor-0", signal.SIGKILL, "died"),
+        ("replay-1", signal.SIGKILL, "died"),
+        ("learner", signal.SIGKILL, "died"),
+        ("replay-1", signal.SIGSTOP, "is frozen"),
+    ],
+)
+def test_a_process_that_dies_or_freezes_on_ray_is_named(shared_ray, part, number, message):
+    pids = {}
+
+    def strike():
+        wait_for(lambda: Path("run/metrics.jsonl").exists() and qfleet.Run("run").metrics.height > 2)
+        pids.update({process["name"]: process["pid"] for process in qfleet.Run("run").status["processes"]})
+        os.kill(pids[part], number)
+
+    threading.Thread(target=strike).start()
+    try:
+        with pytest.raises(qfleet.RunFailed, match=f"^{part} {message}"):
+            settings = SMALL | {"runtime.timeout_seconds": 3 if number == signal.SIGSTOP else 60}
+            qfleet.train("scripted:Scripted", settings=settings, run="run", shards=2, progress=False)
+        wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids.values()), 20)
+    finally:
+        if number == signal.SIGSTOP and Path(f"/proc/{pids[part]}").exists():
+            os.kill(pids[part], signal.SIGKILL)
+
+
+def test_the_replay_does_not_pin_rays_object_store(shared_ray):
+    """Over ten times the store's 80 MB is inserted, and weights of 2 MB are published throughout."""
+    import ray
+    from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+
+    def store():
+        return get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
+
+    used, done = [], threading.Event()
+
+    def watch():
+        while not done.wait(0.2):
+            used.append(store().object_store_bytes_used)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    settings = SMALL | {
+        "env.kwargs": {"side": 200, "noise": True, "lengths": [500]},
+        "replay": {"capacity": 8000, "ratio": 0.05},
+        "learner": {"batch_size": 2, "prefetch_batches": 2, "network_kwargs.ballast": 500_000},
+    }
+    try:
+        run = qfleet.train("scripted:Scripted", preset="control", settings=settings, steps=20_000, progress=False)
+    finally:
+        done.set()
+        watcher.join()
+    last = run.status["metrics"]
+    assert last["replay_bytes"] / last["replay_size"] * last["steps"] > 10 * 80 * 2**20
+    assert 0 < max(used) < 60 * 2**20
+    assert store().spilled_bytes_total == 0
+    assert ray.is_initialized()
+
+
+def test_a_gpu_that_the_cluster_lacks_is_refused_at_once(shared_ray, monkeypatch):
+    monkeypatch.setattr("qfleet.planning.choose_device", lambda name: torch.device("cuda"))
+    with pytest.raises(qfleet.UsageError, match="needs 1 GPU, and Ray has 0 free"):
+        qfleet.train("CartPole-v1", run="run")
+    assert not Path("run").exists()
