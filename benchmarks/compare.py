@@ -35,8 +35,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=10)
     options = parser.parse_args()
     systems: dict[str, tuple[str, ...]] = {"qfleet": (sys.executable, "product")}
-    if options.device == "cpu":
-        systems["qfleet, told to use fp32"] = (sys.executable, "product", "fp32")
+    systems["qfleet, told to use fp32"] = (sys.executable, "product", "fp32")
     for name in PEERS if options.device == "cpu" else ["TorchRL"]:
         systems[name] = (options.peers_python, f"peers.{PEERS[name]}")
 

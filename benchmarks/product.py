@@ -20,6 +20,9 @@ class Metered(Progress):
         super().__init__(quiet=True)
         self._meter, self._running = meter, True
 
+    def warn(self, warning: str) -> None:
+        raise RuntimeError(f"The run is not as it should be for a benchmark: {warning}")
+
     def show(self, metrics: Metrics) -> None:
         if self._running and not self._meter.running(metrics["steps"], metrics["samples"]):
             self._running = False

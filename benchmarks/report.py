@@ -44,6 +44,7 @@ def write_section(name: str, *paragraphs: str) -> None:
     """Replace what stands between the section's markers."""
     page, text = ROOT / "docs" / "performance.md", "\n\n".join(paragraphs)
     print(text)
-    before, start, rest = page.read_text().partition(f"<!-- {name} -->\n")
-    _, end, after = rest.partition(f"<!-- /{name} -->")
+    start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
+    before, rest = page.read_text().split(start)
+    _, after = rest.split(end)
     page.write_text(f"{before}{start}{text}\n{end}{after}")

@@ -1,6 +1,7 @@
 """Whole runs with default settings on unlike tasks: from the CLI and from Python, on Ray and in one process."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,9 @@ TASKS = {
     "CartPole at 2 ms a step": ("benchmarks.slow_env:Slow", 5000, {}),
     "CartPole with a full replay of 2M": ("CartPole-v1", 2_030_000, {"replay.capacity": "2M", "replay.min_size": "2M"}),
 }
-GPU_TASKS = {"Pong to +18, `gpu` preset": ("pong", 3_000_000, {"preset": "gpu", "budget.target_score": 18})}
+GPU_TASKS = {
+    "Pong to +18, `gpu` preset": ("pong", 3_000_000, {"preset": "gpu", "budget.target_score": 18, "budget.minutes": 3})
+}
 API = "import json, sys, qfleet; env, options = json.loads(sys.argv[1]); qfleet.train(env, **options)"
 
 
@@ -35,15 +38,13 @@ def measure(env: str, steps: int, settings: dict[str, object], cli: bool, in_pro
         api = ["-c", API, json.dumps([env, {"run": folder, "settings": settings}])]
         command = ["-m", "qfleet", "train", env, "--run", folder, *flags] if cli else api
         began, log = time.monotonic(), Path(folder, "metrics.jsonl")
-        with subprocess.Popen(
-            [sys.executable, *command], cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        ):
-            while not (log.exists() and any(json.loads(line)["steps"] for line in log.read_text().split("\n")[:-1])):
-                if time.monotonic() > began + 120:
-                    sys.exit(f"No step was played by: {command}")
+        with subprocess.Popen([sys.executable, *command], cwd=ROOT, stdout=sys.stderr) as process:
+            while process.poll() is None and not (log.exists() and re.search(r'"steps": [1-9]', log.read_text())):
                 time.sleep(0.05)
             first_step = time.monotonic() - began
-        whole, run = time.monotonic() - began, qfleet.Run(folder)
+        whole, due = time.monotonic() - began, "target_score" if "budget.target_score" in settings else "steps"
+        if process.returncode or (run := qfleet.Run(folder)).status["reason"] != due:
+            sys.exit(f"This did not end on its {due}: {command}")
         learning = run.metrics.filter(polars.col("updates") > 0, polars.col("steps") < steps)
         rate = (learning["steps"][-1] - learning["steps"][0]) / (learning["seconds"][-1] - learning["seconds"][0])
         return [f"{run.metrics['steps'][-1]:,}", f"{rate:,.0f}", f"{first_step:.1f}", f"{whole:.1f}"]

@@ -31,7 +31,7 @@ class Meter:
     """Counts steps and samples for the workload's seconds, from a little after learning starts."""
 
     def __init__(self, workload: Workload) -> None:
-        self._seconds = workload.seconds
+        self._seconds, self._ratio = workload.seconds, workload.ratio
         self._learning_since: float | None = None
         self._first: tuple[float, int, int] | None = None
         self.rates: dict[str, float] = {}
@@ -45,7 +45,9 @@ class Meter:
             if self._learning_since is not None and now >= self._learning_since + SETTLE_SECONDS:
                 self._first = now, steps, samples
         elif not self.rates and (elapsed := now - self._first[0]) >= self._seconds:
-            self.rates = {"steps": (steps - self._first[1]) / elapsed, "samples": (samples - self._first[2]) / elapsed}
+            steps, samples = steps - self._first[1], samples - self._first[2]
+            # Steps count only as far as they were trained on.
+            self.rates = {"steps": min(steps, samples / self._ratio) / elapsed, "samples": samples / elapsed}
         return not self.rates
 
     def report(self, package: str, precision: str) -> None:

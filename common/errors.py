@@ -30,5 +30,5 @@ def unknown(kind: str, name: str, valid: Iterable[str]) -> str:
     by_lower = {option.lower(): option for option in valid}
     nearest = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.5)
     hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
-    choices = f" Choose from {', '.join(by_lower.values())}." if 0 < len(by_lower) <= 8 else ""
+    choices = f" Choose from {', '.join(by_lower.values())}." if len(nearest) < len(by_lower) <= 8 else ""
     return f"Unknown {kind} {name!r}.{hint}{choices}"

@@ -124,5 +124,20 @@ class Mlp(nn.Module):
         return self.head(self.layers(features))
 
 
-NETWORKS: dict[str, type[nn.Module]] = {"compact": Compact, "nature": Nature, "mlp": Mlp}
+class Table(nn.Module):
+    """A Q-value for each state and action, from 0."""
+
+    def __init__(self, observation_space: ObservationSpace, actions: int, dueling: bool = False) -> None:
+        super().__init__()
+        if not isinstance(observation_space, Discrete):
+            raise UsageError(f"learner.network = 'table' needs discrete observations, not {observation_space}.")
+        self.first_state, self.dueling = int(observation_space.start), dueling
+        self.values = nn.Parameter(torch.zeros(int(observation_space.n), actions + dueling))
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        out = self.values.index_select(0, observations - self.first_state)
+        return _duel(out[:, :1], out[:, 1:]) if self.dueling else out
+
+
+NETWORKS: dict[str, type[nn.Module]] = {"compact": Compact, "nature": Nature, "mlp": Mlp, "table": Table}
 IMAGE_NETWORKS = ("compact", "nature")

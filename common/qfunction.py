@@ -41,8 +41,11 @@ def make_network(config: LearnerConfig, task: Task, seed: int = 0) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         network = factory(task.observations, task.actions, **kwargs)
-    if not isinstance(network, nn.Module):
-        raise UsageError(f"learner.network = {name!r} made a {type(network).__name__}, not a torch.nn.Module.")
+        if not isinstance(network, nn.Module):
+            raise UsageError(f"learner.network = {name!r} made a {type(network).__name__}, not a torch.nn.Module.")
+        if any(map(nn.parameter.is_lazy, network.state_dict().values())):  # lazy layers take shape at their first call
+            network.eval()(torch.from_numpy(np.array([task.observations.sample()], task.dtype)))
+            network.train()
     return network
 
 

@@ -31,11 +31,17 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
         elif isinstance(value, Mapping) and (key not in KEYS or key in _FREE_TABLES):
             flat |= flatten(value, f"{key}.")
         elif key not in KEYS:
-            same_name = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+            same_name = [known for known in KEYS if key.split(".")[-1] in _short_names(known)]
             raise UsageError(unknown("setting", key, same_name or KEYS))
         elif value is not None:
             flat[key] = _plain(key, value)
     return flat
+
+
+def _short_names(key: str) -> tuple[str, str]:
+    """What people type for "learner.learning_rate": "learning_rate" and "lr"."""
+    name = key.split(".")[-1]
+    return name, "".join(word[0] for word in name.split("_"))
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -61,7 +67,9 @@ def read_file(path: Path) -> Settings:
         return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except UnicodeDecodeError:
         raise UsageError(f"Cannot read {path}: save it as UTF-8.") from None
-    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'Cannot read {path}: {error}. In TOML, words and counts like "50k" need quotes.') from None
+    except (OSError, UsageError) as error:
         raise UsageError(f"Cannot read {path}: {error}") from None
 
 

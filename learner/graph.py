@@ -21,7 +21,8 @@ def capture(step: Step) -> Step:
             step()
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+    # The outer context puts the stream back, which a failed capture does not.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph, capture_error_mode="thread_local"):
         figures = step()
 
     def replay() -> torch.Tensor:
@@ -39,9 +40,12 @@ def checked(
     `state` is every tensor that a step changes. It is left as it was.
     """
     start = [tensor.detach().clone() for tensor in state]
+    random = torch.cuda if state[0].is_cuda else torch.random  # for dropout and noisy layers
+    random_start = random.get_rng_state()
 
     @torch.no_grad()
     def restore() -> None:
+        random.set_rng_state(random_start)
         for tensor, saved in zip(state, start, strict=True):
             tensor.copy_(saved)
             tensor.grad = None
@@ -57,7 +61,8 @@ def checked(
             graph = capture(step)
             found = effects(graph)
         except RuntimeError as error:
-            warn(f"The update could not be captured as a CUDA graph, so it runs eagerly: {str(error).splitlines()[0]}")
+            cause = str(error.__context__ or error).partition("\n")[0]
+            warn(f"The update could not be captured as a CUDA graph, so it runs eagerly: {cause}")
             return step
         if all((got - due).norm() <= _TOLERANCE * due.norm() + 1e-12 for got, due in zip(found, expected, strict=True)):
             return graph

@@ -105,6 +105,7 @@ class Learner:
     def _calibrate(self, samples: Samples) -> None:
         batch = empty_batch(self._task, len(samples))
         self._decoder(samples, batch)
+        self._some_observations = batch.observations[:8].clone()
         self.update.calibrate(batch.observations)
         self._acting.begin_refresh(0)
         self._publish(wait=True)
@@ -132,17 +133,20 @@ class Learner:
         """The weights to save while the run goes on, or after a divergence: the latest that are known to be good."""
         return self._last_good
 
-    def finish(self) -> Snapshot:
-        """The weights to save at the end, which take in the updates since the last publication."""
+    def finish(self) -> tuple[Snapshot, str | None]:
+        """The weights to save at the end, which take in the latest updates, and the cause of any divergence."""
         if not self._divergence:
             with self._stopping_on_divergence():
                 self._collect(wait=True)
+                # No loss has yet been computed from the last update's weights.
+                if self.update.updates and not self.update.gives_finite_values(self._some_observations):
+                    raise Diverged(f"Q is not finite after update {self.update.updates:,}")
                 self._acting.end_refresh(wait=True)
                 if self.update.updates > self._acting.latest.updates:
                     self._acting.begin_refresh(self.update.updates)
                     self._acting.end_refresh(wait=True)
-                return self._acting.latest
-        return self._last_good
+                return self._acting.latest, None
+        return self._last_good, self._divergence
 
     def report(self) -> dict[str, Any]:
         """Counters, and the warnings since the last report."""

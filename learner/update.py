@@ -46,7 +46,7 @@ class DqnUpdate:
 
     def __init__(self, config: LearnerConfig, network: nn.Module, device: torch.device) -> None:
         if device.type == "cuda":
-            device = torch.device("cuda", device.index or 0)
+            device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             torch.cuda.set_device(device)
         self._config, self.device, self._bf16 = config, device, uses_bf16(config, device)
         self.online = network.to(device).train()
@@ -78,6 +78,12 @@ class DqnUpdate:
     def target_values(self, observations: torch.Tensor) -> torch.Tensor:
         with torch.no_grad(), self._autocast():
             return self.target(observations)
+
+    def gives_finite_values(self, observations: torch.Tensor) -> bool:
+        with torch.no_grad(), self._autocast():
+            values = self.online.eval()(observations.to(self.device, copy=True))
+        self.online.train()
+        return bool(values.isfinite().all())
 
     def gradient_step(self, batch: Batch, target_values: torch.Tensor | None = None) -> torch.Tensor:
         """Train on a batch that is on the device. Returns [1 to 3, batch]: what the loss function did.

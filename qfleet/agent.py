@@ -54,7 +54,11 @@ class Agent:
         usercode.refuse_code_from(self.run.path, [self.config.env.id, *(w.name for w in self.config.env.wrappers)])
 
     def _checked(self, observations: ArrayLike) -> np.ndarray:
-        array, task, space = np.asarray(observations), self.task, self.task.observations
+        task, space = self.task, self.task.observations
+        try:
+            array = np.asarray(observations)
+        except ValueError:
+            raise UsageError("Observations should form an array. Did you pass all that env.reset() returns?") from None
         if task.shape not in (array.shape, array.shape[1:]):
             raise UsageError(f"Observations should have shape {task.shape}, or be a batch of those, not {array.shape}.")
         if isinstance(space, gym.spaces.Discrete):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from gymnasium.spaces import Discrete
 
 from qfleet import sizing
 from qfleet.actors.envs import atari, make_envs, names
@@ -46,14 +47,18 @@ def make_plan(given: Settings, frames: float | str | None = None) -> Plan:
             given = given | {"budget.steps": math.ceil(checked_count("frames", frames) / frames_per_step)}
         with contextlib.closing(make_envs(env, 2, seeds.stream(0, "trial"))) as envs:
             task, observations = envs.task, envs.observations
-            config = _merge(preset or presets.load("fast" if task.images else "control"), given).replace(env=env)
+            config = _merge(preset or presets.load(_default_preset(task)), given).replace(env=env)
             config, device = _with_device(config)
-            config = sizing.place(config, task, device.type == "cuda")
-            bytes_per_step = sizing.chunk_bytes_per_step(config, envs)
+            trial = sizing.try_out(config, envs)
+    config = sizing.place(config, task, device.type == "cuda", trial.seconds_per_step)
     with Watchdog(config.runtime.timeout_seconds, "The network or the loss"), torch.random.fork_rng(devices=[]):
         weights_bytes = _try_network_and_loss(config, task, observations)
-    memory = sizing.check_memory(config, task, bytes_per_step, weights_bytes)
+    memory = sizing.check_memory(config, task, trial.bytes_per_step, weights_bytes)
     return Plan(config, task, device, uses_bf16(config.learner, device), memory, _warnings(config))
+
+
+def _default_preset(task: Task) -> str:
+    return "fast" if task.images else "tabular" if isinstance(task.observations, Discrete) else "control"
 
 
 def _merge(preset: Settings, given: Settings) -> Config:
@@ -91,13 +96,14 @@ def _try_network_and_loss(config: Config, task: Task, observations: np.ndarray) 
     with blame("The network"):
         network = make_network(learner, task)
         if usercode.is_name(learner.network):
-            values = network(batch.observations.clone())
-            found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values).__name__
-            if found != (_TRIAL_BATCH, task.actions):
-                raise UsageError(
-                    f"learner.network should return Q-values of shape (batch, actions), here "
-                    f"{(_TRIAL_BATCH, task.actions)}; it returned {found}."
-                )
+            for size, training in ((_TRIAL_BATCH, True), (1, False)):
+                values = network.train(training)(batch.observations[:size].clone())
+                found = tuple(values.shape) if isinstance(values, torch.Tensor) else type(values).__name__
+                if found != (size, task.actions):
+                    raise UsageError(
+                        f"learner.network should return Q-values of shape (batch, actions), here "
+                        f"{(size, task.actions)}; it returned {found}."
+                    )
             if not any(parameter.requires_grad for parameter in network.parameters()):
                 raise UsageError("learner.network has no parameters to train.")
         weights_bytes = sum(array.nbytes for array in to_arrays(network).values())
@@ -107,7 +113,7 @@ def _try_network_and_loss(config: Config, task: Task, observations: np.ndarray) 
             target = copy.deepcopy(network).eval().requires_grad_(False)
             usercode.check_call(f"The loss {learner.loss}", "online, target, batch", loss, network, target, batch)
             with torch.enable_grad():
-                if not split_loss(loss(network, target, batch), _TRIAL_BATCH)[0].requires_grad:
+                if not split_loss(loss(network.train(), target, batch), _TRIAL_BATCH)[0].requires_grad:
                     raise UsageError("learner.loss returned losses that do not depend on the online network.")
     return weights_bytes
 

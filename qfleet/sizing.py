@@ -23,7 +23,10 @@ _MB = 2**20
 _RAY_BYTES = 1000 * _MB
 _TORCH_PROCESS_BYTES = 400 * _MB
 _SHARD_PROCESS_BYTES = 150 * _MB
-_PROBE_TICKS, _PROBE_SECONDS = 96, 1.0
+_TRIAL_SECONDS = 1.0
+# By whether the task has images.
+_TRIAL_TICKS = {False: 5, True: 96}
+_SECONDS_PER_SAMPLE = {False: 8e-6, True: 130e-6}  # roughly, for the default network on one core
 _BUSIER_LATER = 1.25  # a trained agent's frames compress less well than a random one's
 _CHUNK_OVERHEAD_BYTES = 64
 
@@ -33,15 +36,23 @@ class Memory(NamedTuple):
     object_store_bytes: int
 
 
-def place(config: Config, task: Task, on_gpu: bool) -> Config:
+class Trial(NamedTuple):
+    """What a moment's random play showed."""
+
+    bytes_per_step: float
+    seconds_per_step: float
+
+
+def place(config: Config, task: Task, on_gpu: bool, seconds_per_step: float) -> Config:
     """Fill in the numbers of actors, shards and learner threads that the user left open."""
     cores, in_process = usable_cores(), config.runtime.in_process
-    # On a CPU the learner is the limit, and gets most of the cores. For a GPU its threads only decode.
+    # On a CPU the learner is usually the limit, and gets most of the cores. For a GPU its threads only decode.
     decoders = max(1, cores // 5)
     actors = config.actors.count
     if actors is None:
-        actors = cores - decoders - 2 if on_gpu else cores // 4
-        actors = 1 if in_process else max(1, actors if task.images else min(actors, 2))  # vectors are quick to play
+        usual = 1 if not task.images else cores - decoders - 2 if on_gpu else cores // 4
+        to_keep_up = int(seconds_per_step / (config.replay.ratio * _SECONDS_PER_SAMPLE[task.images]))
+        actors = 1 if in_process else max(1, usual, min(to_keep_up, cores))
         while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 10:
             actors -= 1
     shards = config.replay.shards or (1 if in_process else max(2, actors // 4))
@@ -61,8 +72,7 @@ def _chunk_frames_bytes(config: Config, task: Task) -> int:
     return (config.replay.chunk_steps + config.learner.n_step + task.stack - 1) * task.frame_bytes
 
 
-def chunk_bytes_per_step(config: Config, envs: Envs) -> float:
-    """What chunks will take. Images are measured on a moment's random play; other observations are not compressed."""
+def try_out(config: Config, envs: Envs) -> Trial:
     task, steps = envs.task, config.replay.chunk_steps
     frames_bytes = _chunk_frames_bytes(config, task)
     if frames_bytes > chunk.MAX_FRAME_BYTES:
@@ -70,17 +80,20 @@ def chunk_bytes_per_step(config: Config, envs: Envs) -> float:
             f"A chunk's frames would take {format_bytes(frames_bytes)}; the limit is "
             f"{format_bytes(chunk.MAX_FRAME_BYTES)}. Lower replay.chunk_steps, or shrink the observations."
         )
-    if not task.images:
-        return (frames_bytes + 7 * (steps + config.learner.n_step) + _CHUNK_OVERHEAD_BYTES) / steps
     chunker = Chunker(task, envs.observations, steps, ReturnRule.of(config))
-    rng, end, chunks = np.random.default_rng(0), time.monotonic() + _PROBE_SECONDS, []
-    for _ in range(_PROBE_TICKS):
-        actions = rng.integers(task.actions, size=len(envs.observations))
-        chunks += chunker.add(np.empty(0), actions, envs.step(actions), envs.observations)
-        if time.monotonic() > end:
-            break
-    chunks = chunks or chunker.flush()
-    return _BUSIER_LATER * sum(sys.getsizeof(made.data) for made in chunks) / sum(made.length for made in chunks)
+    rng, end, chunks = np.random.default_rng(0), time.monotonic() + _TRIAL_SECONDS, []
+    seconds: list[float] = []
+    while len(seconds) < _TRIAL_TICKS[task.images] and (not seconds or time.monotonic() < end):
+        actions, began = rng.integers(task.actions, size=len(envs.observations)), time.perf_counter()
+        outcome = envs.step(actions)
+        seconds.append((time.perf_counter() - began) / len(actions))
+        chunks += chunker.add(np.empty(0), actions, outcome, envs.observations)
+    if task.images:
+        chunks = chunks or chunker.flush()
+        size = _BUSIER_LATER * sum(sys.getsizeof(made.data) for made in chunks) / sum(made.length for made in chunks)
+    else:  # not compressed
+        size = (frames_bytes + 7 * (steps + config.learner.n_step) + _CHUNK_OVERHEAD_BYTES) / steps
+    return Trial(size, float(np.median(seconds)))
 
 
 def check_memory(config: Config, task: Task, bytes_per_step: float, weights_bytes: int) -> Memory:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 import torch
 
+from qfleet.common.config import Config
 from qfleet.common.errors import UsageError, blame
 from qfleet.common.hardware import usable_cores
-from qfleet.common.settings import flatten, read_file
+from qfleet.common.settings import Settings, flatten, read_file
 from qfleet.planning import Plan, make_plan
 from qfleet.progress import Progress
 from qfleet.runs import folder
@@ -24,10 +26,10 @@ Code = str | Callable[..., Any]
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped the run. Its weights are saved in `run`."""
+    """Ctrl-C or SIGTERM stopped the run. Its weights are saved in `run`, unless it was still starting."""
 
     def __init__(self, run: folder.Run) -> None:
-        super().__init__(f"The run was stopped and saved in {run.path}")
+        super().__init__(f"The run in {run.path} was stopped")
         self.run = run
 
 
@@ -35,7 +37,7 @@ def train(
     env: Code | None = None,
     *,
     preset: str | None = None,
-    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | Config | None = None,
     settings: Mapping[str, Any] | None = None,
     network: Code | None = None,
     loss: Code | None = None,
@@ -78,20 +80,31 @@ def train(
         "budget": {"steps": steps, "episodes": episodes, "minutes": minutes, "target_score": target_score},
         "runtime.in_process": in_process,
     }
+    config = config.model_dump() if isinstance(config, Config) else config
     base = flatten(config or {}) if isinstance(config, Mapping | None) else read_file(Path(config).expanduser())
     path = None if run is None else Path(run).expanduser()
     if path:
         folder.check_free(path)
-    plan = make_plan(base | flatten(settings or {}) | flatten(arguments), frames)
+    given = base | flatten(settings or {}) | flatten(arguments)
+    plan = make_plan(given, frames)
     transport = _transport(plan)
     view = progress if isinstance(progress, Progress) else Progress(quiet=not progress)
     hardware = {"cores": usable_cores(), "device": str(plan.device), "bf16": plan.bf16}
+    plan.warnings.extend(_mismatches(base, given))
+    made = folder.create(path, plan.config, hardware)
     with StopRequest() as stop, blame("The supervisor"):
-        made = folder.create(path, plan.config, hardware)
         _supervise(plan, made, transport, stop, view, began)
     if stop.received:
         raise Interrupted(made)
     return made
+
+
+def _mismatches(file: Settings, given: Settings) -> list[str]:
+    return [
+        f"The config has {key} = {file[key]}, and its other settings win over the defaults for {given[key]}."
+        for key in ("preset", "env.id")
+        if key in file and file[key] != given[key]
+    ]
 
 
 def _transport(plan: Plan) -> Transport:
@@ -118,12 +131,13 @@ def _supervise(
             supervisor = Supervisor(plan.config, plan.task, run, transport, stop, view.show, view.warn, began)
             reason = supervisor.run()
             run.write_status("stopped" if reason.startswith("SIG") else "finished", reason, metrics=supervisor.metrics)
-    except BaseException as error:
+    except KeyboardInterrupt:
+        stop.received = stop.received or signal.SIGINT
+        if run.status["state"] == "running":
+            run.write_status("stopped", stop.received.name)
+    except Exception as error:
         with contextlib.suppress(OSError):
-            if run.status["state"] == "running":
-                run.write_status(
-                    "stopped" if isinstance(error, KeyboardInterrupt) else "failed", str(error) or "SIGINT"
-                )
+            run.write_status("failed", str(error))
         raise
     finally:
         view.end()

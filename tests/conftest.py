@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 SUPPORT = Path(__file__).parent / "support"
 
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # a stray call must not start a stock Ray
 os.environ["PYTHONPATH"] = os.pathsep.join([str(SUPPORT / "guard"), str(SUPPORT)])
 runpy.run_path(str(SUPPORT / "guard" / "sitecustomize.py"))
 

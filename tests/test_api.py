@@ -26,6 +26,11 @@ def test_cartpole_is_learnt_and_beats_random_play():
     assert qfleet.evaluate(run, episodes=10).mean > 150 > 50 > qfleet.evaluate(run, episodes=10, epsilon=1).mean
 
 
+def test_taxi_is_solved():
+    run = qfleet.train("Taxi-v4", steps="100k", in_process=True, progress=False, device="cpu")
+    assert qfleet.evaluate(run, episodes=100).mean > 7  # the best policy averages about 8
+
+
 def test_in_one_process_a_seed_repeats_exactly_and_leaves_torch_as_it_was():
     def result(seed):
         settings = {"replay.priority_exponent": 0.5}
@@ -55,7 +60,8 @@ def test_no_two_environments_share_a_seed_within_or_between_runs():
 def test_every_kind_of_observation_trains_loads_and_acts(name, stack):
     agent = qfleet.load(train(scripted.Spaces, {"env.kwargs.name": name, "env.stack": stack}))
     images = name in ("colour", "channels_first", "grey", "tiny_bool", "float_image")
-    assert (agent.config.preset, agent.config.env.clip_rewards) == ("fast" if images else "control", False)
+    preset = "fast" if images else "tabular" if (name, stack) == ("discrete", 1) else "control"
+    assert (agent.config.preset, agent.config.env.clip_rewards) == (preset, False)
     env = agent.make_env()
     observations = [env.reset()[0], env.step(0)[0]]
     values = agent.q_values(observations)
@@ -106,6 +112,24 @@ def test_evaluation_repeats_by_seed_and_caps_a_task_that_has_no_limit(monkeypatc
     assert qfleet.evaluate(train(scripted.Spaces, {"env.kwargs.name": "float64"}), episodes=2).lengths == [40, 40]
 
 
+def test_lazy_layers_work():
+    run = train("CartPole-v1", network=lambda space, actions: torch.nn.LazyLinear(actions))
+    assert qfleet.load(run).network.weight.shape == (2, 4)
+
+
+def test_a_divergence_on_the_last_update_is_not_saved():
+    with pytest.raises(qfleet.RunFailed, match="Q is not finite after update 1"):
+        train("CartPole-v1", {"learner.learning_rate": 1e30}, steps=40, run="run")
+    assert np.isfinite(qfleet.load("run").q_values([0, 0, 0, 0])).all()
+
+
+def test_a_runs_config_used_for_another_task_gets_a_warning(capsys):
+    first = train("Acrobot-v1")
+    assert first.episodes["score"].to_list() == []
+    train("CartPole-v1", config=first.config, progress=True)
+    assert "Warning: The config has env.id = Acrobot-v1" in capsys.readouterr().err
+
+
 def test_loading_needs_no_ray():
     code = "import sys, qfleet; qfleet.evaluate(sys.argv[1], episodes=1); assert 'ray' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, train("CartPole-v1")], check=True)
@@ -145,8 +169,14 @@ def test_a_run_is_sized_from_the_cores(cores, on_gpu, due, monkeypatch):
         learner=config.learner.replace(threads=None),
     )
     monkeypatch.setattr(sizing, "usable_cores", lambda: cores)
-    placed = sizing.place(unplaced, plan.task, on_gpu)
+    placed = sizing.place(unplaced, plan.task, on_gpu, 2.5e-4)
     assert (placed.actors.count, placed.replay.shards, placed.learner.threads) == due
+
+
+def test_a_slow_environment_gets_more_actors(monkeypatch):
+    monkeypatch.setattr(sizing, "usable_cores", lambda: 6)
+    slow = {"env.id": "scripted:Scripted", "env.kwargs.sleep": 0.01}
+    assert [make_plan(settings).config.actors.count for settings in (slow, {"env.id": "CartPole-v1"})] == [6, 1]
 
 
 @pytest.mark.parametrize(("env", "limit"), [("enduro", 2000), ("pong", 250), ("CartPole-v1", 80)])

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from qfleet.actors.envs import names
 from qfleet.actors.envs.base import Outcome, to_flags
+from qfleet.actors.envs.wrappers import AsArrays, CheckedCalls
 from qfleet.common import usercode
 from qfleet.common.chunk import MAX_ACTIONS
 from qfleet.common.config import EnvConfig
@@ -42,6 +43,7 @@ def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
         env = _call(config.id, "**env.kwargs", **kwargs)
     else:
         env = _make_registered(config, kwargs)
+    env = CheckedCalls(env, config.id)
     for wrapper in config.wrappers:
         env = _call(wrapper.name, "env, **kwargs", env, **wrapper.kwargs)
     if config.max_steps:
@@ -53,9 +55,7 @@ def make_env(config: EnvConfig, render_mode: str | None = None) -> gym.Env:
         raise UsageError(f"{config.id} has {env.action_space.n:,} actions; the limit is {MAX_ACTIONS:,}.")
     stack = config.stack or 1
     env = _as_array(config.id, env, keep_discrete=stack == 1)
-    if stack > 1:  # the stack keeps the arrays that it is given, and an environment may draw into one again and again
-        env = gym.wrappers.TransformObservation(env, np.array, None)
-        env = gym.wrappers.FrameStackObservation(env, stack, padding_type="zero")
+    env = gym.wrappers.FrameStackObservation(env, stack, padding_type="zero") if stack > 1 else env
     if len(env.observation_space.shape or ()) > 4:
         raise UsageError(f"{config.id} has observations of shape {env.observation_space.shape}; the limit is 4 axes.")
     return env
@@ -69,16 +69,7 @@ def _as_array(name: str, env: gym.Env, keep_discrete: bool) -> gym.Env:
         if not space.is_np_flattenable:
             raise UsageError(f"{name} has observations without a fixed size, {space}. Add a wrapper that fixes it.")
         env = gym.wrappers.FlattenObservation(env)
-    space = env.observation_space
-    low, high = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
-    shape = space.shape or ()
-    is_bytes = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)
-    dtype: Any = np.uint8 if is_bytes else np.float32
-    if isinstance(space, spaces.Box) and space.dtype == dtype:
-        return env
-    with np.errstate(over="ignore"):
-        box = spaces.Box(np.full(shape, low).astype(dtype), np.full(shape, high).astype(dtype), dtype=dtype)
-    return gym.wrappers.TransformObservation(env, lambda observation: np.asarray(observation, dtype), box)
+    return AsArrays(env, name)
 
 
 class GymnasiumEnvs:

@@ -1,5 +1,7 @@
 """The live view of a run, for a terminal."""
 
+import contextlib
+
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -26,8 +28,10 @@ class LiveProgress(Progress):
         bar.add_row(ProgressBar(total=1, completed=metrics["progress"], width=32), times)
         table = Table(*figures, box=None, pad_edge=False, header_style="dim")
         table.add_row(*figures.values())
-        self._live.start()
-        self._live.update(Group("", bar, table), refresh=True)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            self._live.start()
+            self._live.update(Group("", bar, table), refresh=True)
 
     def end(self) -> None:
-        self._live.stop()
+        with contextlib.suppress(OSError):
+            self._live.stop()

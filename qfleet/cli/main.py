@@ -91,7 +91,8 @@ def train(
                 progress=LiveProgress(console) if sys.stderr.isatty() and not console.is_dumb_terminal else True,
             )
     except qfleet.Interrupted as stop:
-        _summarise(stop.run)
+        with contextlib.suppress(OSError):  # the terminal may be gone
+            _summarise(stop.run)
         raise typer.Exit(128 + getattr(signal, stop.run.status["reason"], signal.SIGINT)) from None
     _summarise(made)
 
@@ -100,6 +101,9 @@ def _summarise(run: "qfleet.Run") -> None:
     from qfleet.runtime.tally import SCORE_GAMES
 
     config, status = run.config, run.status
+    if "metrics" not in status:
+        print("Stopped at once, without saving.")
+        return
     last, target = status["metrics"], config.budget.target_score
     missed = f" without reaching {target:g}" if target is not None and status["reason"] != "target_score" else ""
     print(

@@ -47,12 +47,12 @@ class Run:
     @property
     def metrics(self) -> "polars.DataFrame":
         """A row every few seconds, and one at the end."""
-        return _read_table(self.metrics_path)
+        return _read_table(self.metrics_path, ["seconds", "steps", "frames", "updates", "samples", "episodes", "score"])
 
     @property
     def episodes(self) -> "polars.DataFrame":
         """A row for each whole training game."""
-        return _read_table(self.episodes_path)
+        return _read_table(self.episodes_path, ["seconds", "steps", "actor", "score", "length", "truncated"])
 
     @property
     def status(self) -> dict[str, Any]:
@@ -64,11 +64,13 @@ class Run:
         write_atomically(self.status_path, json.dumps(status, indent=2).encode())
 
 
-def _read_table(path: Path) -> "polars.DataFrame":
+def _read_table(path: Path, columns_if_empty: list[str]) -> "polars.DataFrame":
     import polars
 
-    whole_lines = path.read_bytes().rpartition(b"\n")[0]  # a live run may be in the middle of one
-    return polars.read_ndjson(whole_lines, infer_schema_length=None) if whole_lines else polars.DataFrame()
+    whole_lines = path.read_bytes().rpartition(b"\n")[0] if path.exists() else b""  # a live run may be amid one
+    if not whole_lines:
+        return polars.DataFrame(schema=dict.fromkeys(columns_if_empty, polars.Float64))
+    return polars.read_ndjson(whole_lines, infer_schema_length=None)
 
 
 def check_free(path: Path) -> None:

@@ -11,6 +11,7 @@ from qfleet.common.errors import RunFailed
 from qfleet.common.hardware import keep_large_blocks
 from qfleet.common.messages import Arrays, Reply
 from qfleet.common.task import Task
+from qfleet.learner.update import choose_device
 from qfleet.runtime.parts import Host, Part, Report, parts_of
 from qfleet.runtime.watchdog import Watchdog
 
@@ -55,9 +56,12 @@ class InProcess:
 
     def __enter__(self) -> Self:
         keep_large_blocks()
+        on_gpu = choose_device(self._config.learner.device).type == "cuda"
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._watchdog)
-            stack.enter_context(torch.random.fork_rng(devices=[]))
+            stack.enter_context(torch.random.fork_rng(devices=range(torch.cuda.device_count()) if on_gpu else []))
+            if on_gpu:
+                stack.callback(torch.cuda.set_device, torch.cuda.current_device())
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             for part in parts_of(self._config):
                 self._watchdog.watch(part)

@@ -1,9 +1,9 @@
 """A Ray of the run's own, that listens on loopback alone, makes no outside request and leaves no process behind."""
 
 import contextlib
+import functools
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services, utils
 
 from qfleet.common.errors import blame
 from qfleet.common.hardware import usable_cores, usable_memory_bytes
@@ -61,26 +61,23 @@ def _patched(module: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _sigterm_kept_from_ray() -> Iterator[None]:
-    """Ray's processes inherit a blocked SIGTERM, so that one sent to the group leaves them up for the last save."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    try:
-        # ray.init would put in a handler of its own, which exits at once.
-        with _patched(ray._private.utils, "set_sigterm_handler", lambda _: None):
-            yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def _signals_kept_from_ray() -> Iterator[None]:
+    """Ray's processes get sessions of their own, so that a signal to our group leaves them up for the last save."""
+    apart = functools.partial(subprocess.Popen, start_new_session=True)
+    # ray.init would also put in a SIGTERM handler that exits at once.
+    with _patched(services, "ConsolePopen", apart), _patched(utils, "set_sigterm_handler", lambda _: None):
+        yield
 
 
 def _start_reaper(roots: set[psutil.Process]) -> "subprocess.Popen[bytes]":
-    """Ray's agents end themselves with SIGTERM, which they have blocked: they would outlive a killed supervisor."""
+    """Some of Ray's processes would outlive a killed supervisor."""
     pids = [os.getpid(), *(process.pid for process in reaper.with_descendants(roots))]
     command = [sys.executable, "-P", reaper.__file__, *map(str, pids)]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def _shut_down(roots: set[psutil.Process]) -> None:
-    """Disconnect, and kill what Ray started: with SIGTERM blocked, asking each process first would only take time."""
+    """Disconnect, and kill what Ray started: asking each process to end would only take time."""
     processes = reaper.with_descendants(roots)
     if node := ray._private.worker._global_node:
         node.kill_all_processes = lambda **_: None
@@ -104,7 +101,7 @@ def local_ray(object_store_bytes: int, gpus: int = 0, dashboard: bool = True) ->
         stack.callback(_shut_down, roots)
         try:
             set_environment(private)
-            with blame("Starting Ray"), _sigterm_kept_from_ray(), warnings.catch_warnings(action="ignore"):
+            with blame("Starting Ray"), _signals_kept_from_ray(), warnings.catch_warnings(action="ignore"):
                 context = ray.init(
                     address="local",
                     num_cpus=usable_cores(),

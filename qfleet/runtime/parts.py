@@ -46,6 +46,7 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
     from qfleet.actors.actor import Actor
     from qfleet.common.qfunction import NetworkQ, make_network, uses_bf16
     from qfleet.learner.learner import Learner
+    from qfleet.learner.update import choose_device
 
     rng = seeds.stream(config.seed, "learner")
     network = make_network(config.learner, task, int(rng.integers(2**63)))
@@ -56,7 +57,8 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
         q = NetworkQ(network, uses_bf16(config.learner, torch.device("cpu")))
         return Actor(config, part.number, q, Writer(shards, part.number), broadcast)
     torch.set_num_threads(config.learner.threads or 1)
-    torch.manual_seed(int(rng.integers(2**63)))  # for users' code, such as dropout
+    on_gpu = choose_device(config.learner.device).type == "cuda"
+    (torch if on_gpu else torch.default_generator).manual_seed(int(rng.integers(2**63)))  # for dropout and the like
     return Learner(config, task, network, Reader(shards, rng), broadcast, threaded=own_process)
 
 

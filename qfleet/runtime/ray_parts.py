@@ -118,7 +118,8 @@ class RayHost:
         )
         self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * max(1, actors_per_shard * is_actor)
         # An actor that waits is two grants ahead of need, so it can ask seldom. A learner that waits has nothing.
-        self._slack_turns, self._backoff = (config.grant_ticks / 2, 6) if is_actor else (0, 2)
+        self._slack_turns = config.grant_ticks / 2 if is_actor else 0.0
+        self._backoff = 6 if is_actor else 2
         self._pause, self._turn_seconds = _SHORTEST_PAUSE_SECONDS, 0.0
         node = ray.util.get_node_ip_address()
         return {"role": self._part.role, "name": str(self._part), "pid": os.getpid(), "node": node}

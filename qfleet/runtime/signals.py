@@ -1,5 +1,6 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
 
+import os
 import signal
 import threading
 import time
@@ -9,22 +10,31 @@ _SAME_REQUEST_SECONDS = 0.3  # wrappers such as `timeout` pass on a signal that 
 
 
 class StopRequest:
-    """The first signal sets `received`; a later one raises KeyboardInterrupt. Only the main thread gets signals."""
+    """The first signal sets `received`, and a later one raises KeyboardInterrupt. So does the first while `at_once`
+    holds, which is until there is something to save. Only the main thread gets signals."""
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
-        self._received_at = 0.0
+        self.at_once = True
+        self._pid, self._received_at = os.getpid(), 0.0
         self._handlers_before: dict[signal.Signals, Any] = {}
 
     def _handle(self, number: int, _: object) -> None:
-        if self.received is None:
+        if os.getpid() != self._pid:  # a forked child, which should end as it would without this handler
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        elif self.received is None:
             self.received, self._received_at = signal.Signals(number), time.monotonic()
-        elif time.monotonic() > self._received_at + _SAME_REQUEST_SECONDS:
+            if self.at_once:
+                raise KeyboardInterrupt
+        elif number != signal.SIGHUP and time.monotonic() > self._received_at + _SAME_REQUEST_SECONDS:
             raise KeyboardInterrupt
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._handlers_before = {n: signal.signal(n, self._handle) for n in (signal.SIGINT, signal.SIGTERM)}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+            self._handlers_before = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed
+from qfleet.common.messages import Arrays
 from qfleet.common.task import Task
 from qfleet.runs import weights
 from qfleet.runs.folder import Run
@@ -53,22 +54,24 @@ class Supervisor:
         return reason
 
     def _train(self) -> str:
+        self._stop.at_once = False
         self._tally.start(self._seconds)
         recorded_at = saved_at = self._seconds
         while True:
             self._take(self._transport.advance())
-            self._check_divergence()
             if reason := self._reason_to_end():
                 return reason
             if self._seconds >= recorded_at + self._config.runtime.metrics_every_seconds:
                 recorded_at = self._seconds
                 self._record()
             if self._seconds >= saved_at + self._config.checkpoint.every_seconds:
-                self._save("snapshot")
+                self._save(*self._transport.call(LEARNER, "snapshot"))
                 saved_at = self._seconds
 
     def _reason_to_end(self) -> str | None:
         budget, tally = self._config.budget, self._tally
+        if tally.learner.get("divergence"):
+            return "divergence"  # which `_finish` raises
         if tally.game_limit:
             return tally.game_limit
         if self._stop.received:
@@ -91,28 +94,25 @@ class Supervisor:
         for warning in (warning for report in reports for warning in report.facts.get("warnings", ())):
             self._on_warning(warning)
 
-    def _check_divergence(self) -> None:
-        if cause := self._tally.learner.get("divergence"):
-            raise RunFailed(
-                f"The learner diverged: {cause}. The last good weights are kept. "
-                "Try a lower learner.learning_rate, or smaller rewards."
-            )
-
     def _record(self) -> None:
         self.metrics = self._tally.metrics(self._seconds)
         self._logs.add_metrics(self.metrics)
         self._on_metrics(self.metrics)
 
-    def _save(self, method: str) -> None:
-        arrays, updates = self._transport.call(LEARNER, method)
+    def _save(self, arrays: Arrays, updates: int) -> None:
         weights.save(self._run.weights_path, weights.Weights(arrays, self._task, self._tally.steps, updates))
 
     def _finish(self) -> None:
         reports = self._transport.halt()
         episodes = self._tally.add(reports, self._seconds)
         try:
-            self._save("finish")
+            snapshot, divergence = self._transport.call(LEARNER, "finish")
+            self._save(*snapshot)
         finally:
             self._logs.add_episodes(episodes)
             self._record()
-        self._check_divergence()
+        if divergence:
+            raise RunFailed(
+                f"The learner diverged: {divergence}. The last good weights are kept. "
+                "Try a lower learner.learning_rate, or smaller rewards."
+            )

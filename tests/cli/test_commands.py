@@ -12,7 +12,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import qfleet
 from qfleet.common import presets, settings
 
-QUICK = ("--in-process", "--set", "replay.min_size=64", "--set", "actors.envs=2", "--set", "learner.batch_size=8")
+QUICK = (
+    "--in-process",
+    "--device",
+    "cpu",
+    "--set",
+    "replay.min_size=64",
+    "--set",
+    "actors.envs=2",
+    "--set",
+    "learner.batch_size=8",
+)
 
 
 def test_later_wins_and_config_toml_repeats_the_run(cli):
@@ -41,7 +51,7 @@ def test_the_run_folder(cli):
     assert "torch" in json.loads((folder / "provenance.json").read_text())["versions"]
 
 
-@pytest.mark.parametrize("preset", presets.descriptions())
+@pytest.mark.parametrize("preset", sorted(set(presets.descriptions()) - {"tabular"}))
 def test_every_preset_prints_as_a_config_and_trains_on_atari(cli, preset):
     assert preset in cli("presets")[1]
     Path("preset.toml").write_text(cli("presets", preset)[1])

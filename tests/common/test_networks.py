@@ -60,6 +60,10 @@ def test_the_nature_network_is_the_published_one():
     network = make_network(config_of(learner={"network": "nature"}).learner, ATARI)
     shapes = [tuple(weight.shape) for weight in network.parameters() if weight.ndim > 1]
     assert shapes == [(32, 4, 8, 8), (64, 32, 4, 4), (64, 64, 3, 3), (512, 3136), (6, 512)]
+    assert list(network.state_dict())[-4::2] == [
+        "streams.0.0.weight",
+        "streams.0.2.linear.weight",
+    ]  # as runs store them
     assert network.convolutions.pixels(torch.full((1, 4, 84, 84), 255, dtype=torch.uint8)).unique().tolist() == [1]
 
 

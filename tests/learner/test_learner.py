@@ -106,6 +106,6 @@ def test_acting_weights_are_a_running_average():
         actor.step()
         if learner.step() and learner.update.updates % 3 == 0:
             due += 0.25 * (learner.update.online.values.detach().numpy() - due)
-    arrays, updates = learner.finish()
+    (arrays, updates), _ = learner.finish()
     assert updates == 12
     np.testing.assert_allclose(arrays["values"], due, rtol=1e-5)

@@ -130,7 +130,7 @@ def refusing(step, update):
     ],
 )
 def test_a_graph_is_used_only_if_it_agrees_and_the_check_leaves_no_trace(capture, warning):
-    config = config_of(learner={"network": "mlp", "learning_rate": 0.01}).learner
+    config = config_of(learner={"network": "scripted:Normed", "learning_rate": 0.01}).learner
     update, batch, warnings = (
         DqnUpdate(config, make_network(config, VECTOR), torch.device("cpu")),
         random_batch(VECTOR, 8),
@@ -159,22 +159,35 @@ def test_pinned_prefetch_gives_the_cpus_updates(material):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("optimiser", ["adam", "rmsprop"])
+@pytest.mark.parametrize(("network", "optimiser"), [("compact", "adam"), ("nature", "adam"), ("nature", "rmsprop")])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_the_cuda_graph_gives_the_eager_updates(material, optimiser, precision):
-    def graphed(config, task, decoder, update):
-        return DevicePipeline(config, task, decoder, update, 2, lambda s: graph.checked(s, update.state(), pytest.fail))
-
-    learner = {"optimiser": optimiser, "precision": precision, "max_grad_norm": 10.0}
-    found, due = (train(material, pipeline, "cuda", **learner) for pipeline in (graphed, eager_on_device))
+def test_the_cuda_graph_gives_the_eager_updates(material, network, optimiser, precision):
+    learner = {"network": network, "optimiser": optimiser, "precision": precision, "max_grad_norm": 10.0}
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        found, due = (train(material, way, "cuda", **learner) for way in (graphed(pytest.fail), eager_on_device))
     np.testing.assert_allclose(found, due, atol=0.05 if precision == "bf16" else 5e-3)
+
+
+def graphed(warn):
+    def make(config, task, decoder, update):
+        return DevicePipeline(config, task, decoder, update, 2, lambda step: graph.checked(step, update.state(), warn))
+
+    return make
+
+
+@pytest.mark.cuda
+def test_a_loss_that_cannot_be_captured_runs_eagerly(material):
+    warnings = []
+    found = train(material, graphed(warnings.append), "cuda", loss="scripted:reading_loss")
+    np.testing.assert_allclose(found, train(material, eager_on_device, "cuda", loss="scripted:reading_loss"), atol=0.05)
+    assert ["could not be captured" in warning for warning in warnings] == [True]
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("in_process", [True, False])
-def test_a_run_on_cuda_learns_and_loads_on_a_cpu(in_process):
+def test_a_run_on_cuda_learns_and_loads_on_a_cpu(in_process, capsys):
     run = qfleet.train("CartPole-v1", device="cuda", in_process=in_process, target_score=150, steps="100k")
-    assert run.status["reason"] == "target_score"
+    assert run.status["reason"] == "target_score" and "Warning" not in capsys.readouterr().err
     agent = qfleet.load(run.path)
     assert {tensor.device.type for tensor in agent.network.state_dict().values()} == {"cpu"}
     assert qfleet.evaluate(agent, episodes=5).mean > 100

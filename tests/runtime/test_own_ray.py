@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import living, living_in_session, start_cli, wait_for
+from helpers import start_cli, wait_for
 
 import qfleet
 
@@ -20,13 +20,24 @@ ENDLESS = ("train", "CartPole-v1", "--run", "run", "--minutes", 5, "--set", "run
 NO_DASHBOARD = ("--set", "runtime.dashboard=false")
 
 
+def left_behind():
+    """Every other live process in this test's folder, which all that a run starts inherit."""
+    found = psutil.process_iter(["cwd", "status"])
+    here = [p for p in found if p.info["cwd"] == str(Path.cwd()) and p.info["status"] != psutil.STATUS_ZOMBIE]
+    return [process for process in here if process.pid != os.getpid()]
+
+
+@pytest.fixture(autouse=True)
+def tidy(in_scratch_folder):
+    yield
+    for process in left_behind():
+        process.kill()
+
+
 @pytest.fixture
 def start():
-    started = []
-
     def start(*arguments, **options):
         process = start_cli(*arguments, **options)
-        started.append(process)
         metrics = Path("run/metrics.jsonl")
 
         def learning():
@@ -36,10 +47,7 @@ def start():
         wait_for(learning)
         return process
 
-    yield start
-    for process in started:
-        for left in living_in_session(process.pid):
-            left.kill()
+    return start
 
 
 def test_ray_listens_on_loopback_alone_and_asks_nothing_of_the_outside(start, tmp_path):
@@ -73,31 +81,44 @@ def test_ray_listens_on_loopback_alone_and_asks_nothing_of_the_outside(start, tm
 
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(60) == 130
-    assert living_in_session(process.pid) == living(everyone) == []
+    assert left_behind() == []
     assert set(log.read_text().splitlines()) == {"proxied 127.0.0.1"}
 
 
-@pytest.mark.parametrize("placement", [NO_DASHBOARD, ("--in-process",)], ids=["ray", "in_process"])
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    ("number", "placement"),
+    [(number, NO_DASHBOARD) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
+    + [(number, ("--in-process",)) for number in (signal.SIGINT, signal.SIGTERM)],
+)
 def test_a_signal_to_the_group_saves_fresh_weights_and_leaves_no_process(start, number, placement):
     process = start(*ENDLESS, *placement)
     updates_before = qfleet.Run("run").metrics["updates"][-1]
     os.killpg(process.pid, number)
     out, err = process.communicate(timeout=60)
     assert process.returncode == 128 + number and "Stopped" in out and "Traceback" not in err
-    assert living_in_session(process.pid) == []
+    assert left_behind() == []
     status = qfleet.Run("run").status
     assert (status["state"], status["reason"]) == ("stopped", number.name)
     assert qfleet.load("run").updates == status["metrics"]["updates"] >= updates_before
 
 
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 2), (signal.SIGTERM, 6), (signal.SIGINT, 16)])
+def test_a_signal_while_ray_starts_ends_the_run_cleanly(number, processes):
+    process = start_cli(*ENDLESS)
+    wait_for(lambda: len(left_behind()) >= processes and Path("run/status.json").exists())
+    os.killpg(process.pid, number)
+    _, err = process.communicate(timeout=30)
+    assert process.returncode == 128 + number and "Traceback" not in err
+    assert qfleet.Run("run").status["state"] == "stopped"
+    assert left_behind() == []
+
+
 def test_the_parts_exit_when_the_supervisor_is_killed(start):
     process = start(*ENDLESS, *NO_DASHBOARD)
-    everyone = psutil.Process(process.pid).children(recursive=True)
+    assert len(left_behind()) > 5
     process.kill()
     process.wait()
-    assert len(everyone) > 5
-    wait_for(lambda: not living(everyone), 20)
+    wait_for(lambda: not left_behind(), 20)
 
 
 NOTEBOOK = """

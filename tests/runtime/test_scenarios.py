@@ -17,6 +17,7 @@ import qfleet
 from qfleet.learner.limiter import window_steps
 
 SMALL = {
+    "actors.count": 1,
     "actors.envs": 4,
     "replay.min_size": 100,
     "replay.ratio": 2,

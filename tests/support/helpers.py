@@ -1,14 +1,11 @@
 """Short ways to set up parts and runs, and the slow, obviously right account of what a transition is."""
 
-import contextlib
-import os
 import subprocess
 import sys
 import time
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
 
 from qfleet.actors.envs import make_envs, names
@@ -105,16 +102,3 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < end, "timed out"
         time.sleep(0.05)
     return found
-
-
-def living(processes, session=None):
-    found = []
-    for process in processes:
-        with contextlib.suppress(OSError, psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE and session in (None, os.getsid(process.pid)):
-                found.append(process)
-    return found
-
-
-def living_in_session(session):
-    return living(psutil.process_iter(), session)

@@ -155,6 +155,25 @@ class Spaces(gym.Env):
         return self.observation_space.sample(), float(action), False, False, {}
 
 
+class Sloppy(gym.Env):
+    """Makes the usual mistake of the given name."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (4,), np.uint8), gym.spaces.Discrete(2)
+
+    def __init__(self, mistake):
+        self.mistake = mistake
+        if mistake == "no_seed":
+            self.reset = lambda: None
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(4) if self.mistake == "old_reset" else (np.zeros(4), {})
+
+    def step(self, action):
+        observation = {"fractions": np.full(4, 0.5), "scalar": 1}.get(self.mistake, np.zeros(4))
+        ending = {"old_step": (False, {}), "no_info": (False, False, None)}.get(self.mistake, (False, False, {}))
+        return observation, 0.0, *ending
+
+
 class Table(nn.Module):
     def __init__(self, observation_space, actions):
         super().__init__()
@@ -191,6 +210,11 @@ class WrongShape(Constant):
         return self.values
 
 
+class Squeezed(Constant):
+    def forward(self, observations):
+        return super().forward(observations).squeeze()
+
+
 def plain_loss(online, target, batch):
     q = online(batch.observations).gather(1, batch.actions[:, None])[:, 0]
     return (q - qfleet.bellman_target(online, target, batch)) ** 2
@@ -198,6 +222,11 @@ def plain_loss(online, target, batch):
 
 def scalar_loss(online, target, batch):
     return plain_loss(online, target, batch).mean()
+
+
+def reading_loss(online, target, batch):
+    """Reads a number back from the device."""
+    return plain_loss(online, target, batch) * batch.weights.max().item()
 
 
 def still_loss(online, target, batch):
