@@ -1,7 +1,9 @@
 """The cores and memory that this process may use, and its allocator."""
 
+import contextlib
 import ctypes
 import math
+import os
 import platform
 from pathlib import Path
 
@@ -39,6 +41,15 @@ def usable_memory_bytes() -> int:
     """Memory that is free to take, within any container or job limit."""
     limits = _limits("memory", "memory.max") + _limits("memory", "memory.limit_in_bytes")
     return min([psutil.virtual_memory().available, *(limit for (limit,) in limits)])
+
+
+def never_preempt() -> None:
+    """On Linux, have this thread and those that it starts not push the learner off its core each time they wake.
+
+    Unlike a lower priority, this leaves them their fair share when other programs are busy.
+    """
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_large_blocks() -> None:

@@ -43,20 +43,20 @@ def bits_of(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().view(torch.uint32 if tensor.dtype == torch.float32 else torch.uint16).numpy().reshape(-1)
 
 
-class _ToBf16(torch.autograd.Function):
-    """`tensor.bfloat16()` on a CPU, where torch's own casts of a large weight cost more than multiplying by it."""
+def cast_into(source: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """Between fp32 and bf16 on a CPU, where torch's own cast of a large weight costs more than multiplying by it."""
+    (_narrow if out.dtype == torch.bfloat16 else _widen)(bits_of(source.contiguous()), bits_of(out))
+    return out
 
+
+class _ToBf16(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(weight.shape, dtype=torch.bfloat16)
-        _narrow(bits_of(weight.contiguous()), bits_of(out))
-        return out
+        return cast_into(weight, torch.empty(weight.shape, dtype=torch.bfloat16))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        out = torch.empty(gradients[0].shape)
-        _widen(bits_of(gradients[0].contiguous()), bits_of(out))
-        return out
+        return cast_into(gradients[0], torch.empty(gradients[0].shape))
 
 
 class Dense(nn.Linear):

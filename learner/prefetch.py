@@ -5,9 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, NamedTuple, TypeVar
 
+from qfleet.common.hardware import never_preempt
 from qfleet.common.messages import Samples
 
 Buffer = TypeVar("Buffer")
+
+
+def helper_threads(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "qfleet-helper", initializer=never_preempt)
 
 
 class _Job(NamedTuple, Generic[Buffer]):
@@ -27,7 +32,7 @@ class Prefetcher(Generic[Buffer]):
         self, prepare: Callable[[Samples, int, Buffer], None], buffers: list[Buffer], batch_size: int, helpers: int
     ) -> None:
         self._prepare, self._free, self._batch_size = prepare, deque(buffers), batch_size
-        self._helpers = ThreadPoolExecutor(helpers, "qfleet-prefetch") if helpers else None
+        self._helpers = helper_threads(helpers) if helpers else None
         self._waiting: deque[Samples] = deque()
         self._jobs: deque[_Job[Buffer]] = deque()
         self._begun = 0

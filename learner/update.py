@@ -8,8 +8,9 @@ from torch import nn
 
 from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError
-from qfleet.common.layers import store_in_bf16
+from qfleet.common.layers import Dense, store_in_bf16
 from qfleet.common.qfunction import uses_bf16
+from qfleet.learner import aside
 from qfleet.learner.batch import Batch
 from qfleet.learner.losses import make_loss
 from qfleet.learner.optimisers import Optimiser
@@ -53,13 +54,25 @@ class DqnUpdate:
         self.target = copy.deepcopy(self.online).eval().requires_grad_(False)
         if self._bf16:
             store_in_bf16(self.target)
-        self._optimiser = Optimiser(config, [weight for weight in self.online.parameters() if weight.requires_grad])
+        self._weights: list[torch.Tensor] = [weight for weight in self.online.parameters() if weight.requires_grad]
+        self._optimiser = Optimiser(config, self._weights)
+        self._aside: list[aside.TrainedAside] = []
         self._loss = make_loss(config)
         self.updates = 0
 
+    def train_large_layers_aside(self) -> None:
+        """Before the first step, on a CPU. Clipping needs every gradient at once, so with it this does nothing."""
+        layers = [layer for layer in self.online.modules() if isinstance(layer, Dense)]
+        for layer in [] if self._config.max_grad_norm else layers:
+            if layer.weight.numel() >= aside.SMALLEST_WEIGHT:
+                self._weights = [weight for weight in self._weights if weight is not layer.weight]
+                self._optimiser = Optimiser(self._config, self._weights)
+                self._aside.append(aside.TrainedAside(layer, self._config, self._bf16))
+
     def state(self) -> list[torch.Tensor]:
         """Every tensor that a gradient step changes."""
-        return [*self.online.parameters(), *self.online.buffers(), *self._optimiser.state()]
+        of_layers_aside = [tensor for layer in self._aside for tensor in layer.state()]
+        return [*self.online.parameters(), *self.online.buffers(), *of_layers_aside, *self._optimiser.state()]
 
     def calibrate(self, observations: torch.Tensor) -> None:
         """Show the warm-up data to a network that has a `calibrate` method."""

@@ -15,7 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 from qfleet.common import usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed, UsageError, blame
-from qfleet.common.hardware import keep_large_blocks
+from qfleet.common.hardware import keep_large_blocks, never_preempt
 from qfleet.common.messages import Arrays, Reply
 from qfleet.common.task import Task
 from qfleet.runtime.local_ray import Environment, set_environment
@@ -111,6 +111,8 @@ class RayHost:
             users.install()
         if self._part.role != "replay":
             keep_large_blocks()
+        if self._part != LEARNER:
+            never_preempt()
         self._host = Host(self._part, config, task, shards, RayBroadcast())
         is_actor, actors_per_shard = (
             self._part.role == "actor",

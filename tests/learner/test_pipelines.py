@@ -23,6 +23,15 @@ ENV = {"id": "scripted:Scripted", "stack": 4, "kwargs": {"side": 36, "noise": Tr
 UPDATES = 20
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """As in a learner that has helpers."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="module")
 def material():
     learner = {"network": "compact", "n_step": 2, "batch_size": 8, "target_period_updates": 5, "threads": 1}
@@ -65,6 +74,22 @@ def test_running_the_target_network_ahead_changes_nothing(material, monkeypatch)
     monkeypatch.setattr(DqnUpdate, "target_values", lambda *a: threads.append(threading.current_thread()) or real(*a))
     np.testing.assert_array_equal(train(material, lambda *parts: CpuPipeline(*parts, threaded=True)), due)
     assert set(threads) - {threading.main_thread()}
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("learner", [{}, {"optimiser": "rmsprop", "dueling": True, "double": True}])
+def test_training_the_dense_layers_aside_changes_nothing(material, monkeypatch, bf16, learner):
+    monkeypatch.setattr("qfleet.learner.aside.SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr("qfleet.learner.update.uses_bf16", lambda *_: bf16)
+    updates = []
+
+    def kept(threaded):
+        return lambda *parts: updates.append(parts[-1]) or CpuPipeline(*parts, threaded=threaded)
+
+    found, due = (train(material, kept(threaded), network="nature", **learner) for threaded in (True, False))
+    assert updates[0]._aside and not updates[1]._aside
+    np.testing.assert_array_equal(found, due)
+    torch.testing.assert_close(updates[0].online.state_dict(), updates[1].online.state_dict(), rtol=0, atol=0)
 
 
 def test_the_device_pipeline_gives_the_same_updates_on_a_cpu(material):
