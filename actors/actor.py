@@ -65,9 +65,11 @@ class Actor:
                 self._fetched_version, self._fetch = grant.weights.version, self._broadcast.fetch(grant.weights.ticket)
             self._set_epsilons()
         if self._fetch and self._fetch.done():
-            self._q.load(self._fetch.result())
-            self._version, self._fetch = self._fetched_version, None
-            self._set_epsilons()
+            arrays, self._fetch = self._fetch.result(), None
+            if arrays is not None:
+                self._q.load(arrays)
+                self._version = self._fetched_version
+                self._set_epsilons()
 
     def _set_epsilons(self) -> None:
         if self._version != NO_WEIGHTS:

@@ -13,13 +13,14 @@ import polars
 import qfleet
 from benchmarks.report import ROOT, machine, table, write_section
 
+BIG = {"replay.capacity": "2M", "replay.min_size": "2M", "actors.envs": 64}
 # The environment, the steps to play, and settings.
 TASKS = {
     "Pong": ("pong", 20_000, {}),
     "Enduro, a busy game": ("enduro", 18_000, {}),
     "CartPole": ("CartPole-v1", 40_000, {}),
     "CartPole at 2 ms a step": ("benchmarks.slow_env:Slow", 5000, {}),
-    "CartPole with a full replay of 2M": ("CartPole-v1", 2_030_000, {"replay.capacity": "2M", "replay.min_size": "2M"}),
+    "CartPole with a full replay of 2M": ("CartPole-v1", 2_030_000, BIG),
 }
 GPU_TASKS = {
     "Pong to +18, `gpu` preset": ("pong", 3_000_000, {"preset": "gpu", "budget.target_score": 18, "budget.minutes": 3})

@@ -27,7 +27,8 @@ class Broadcast(Protocol):
 
     def put(self, arrays: Arrays) -> Any: ...
 
-    def fetch(self, ticket: Any) -> Reply: ...
+    def fetch(self, ticket: Any) -> Reply:
+        """The result is the arrays, or None if they are gone because newer ones have been put."""
 
 
 class Published(NamedTuple):

@@ -103,7 +103,7 @@ def check_memory(config: Config, task: Task, bytes_per_step: float, weights_byte
     index_bytes = replay.capacity * (ChunkStore.INDEX_BYTES + (SumTree.SLOT_BYTES if replay.priority_exponent else 0))
     replay_bytes = int(index_bytes + min(replay.capacity, config.budget.steps or replay.capacity) * bytes_per_step)
     request_bytes = learner.prefetch_batches * learner.batch_size * replay.chunk_steps * bytes_per_step
-    store_bytes = int(200 * _MB + 8 * weights_bytes + 3 * request_bytes + window_steps(config) * bytes_per_step)
+    store_bytes = int(200 * _MB + 12 * weights_bytes + 3 * request_bytes + window_steps(config) * bytes_per_step)
     other_bytes = (
         (8 + actors) * weights_bytes
         + 3 * request_bytes

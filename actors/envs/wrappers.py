@@ -44,7 +44,7 @@ class AsArrays(gym.ObservationWrapper):
         space = env.observation_space
         self._name, self._shape = name, space.shape or ()
         is_bytes = space.dtype in (np.uint8, np.bool_) or isinstance(space, spaces.MultiBinary)
-        self._dtype: Any = np.uint8 if is_bytes else np.float32
+        self._dtype: np.dtype = np.dtype("uint8" if is_bytes else "float32")
         with np.errstate(over="ignore"):
             bounds = (space.low, space.high) if isinstance(space, spaces.Box) else (0, 1)
             low, high = (np.full(self._shape, bound).astype(self._dtype) for bound in bounds)
@@ -57,7 +57,7 @@ class AsArrays(gym.ObservationWrapper):
                 f"{self._name} returned an observation of shape {given.shape}; its space has {self._shape}."
             )
         array = given.astype(self._dtype)
-        if self._dtype is np.uint8 and given.dtype != np.uint8 and (array != given).any():
+        if self._dtype == np.uint8 and given.dtype != np.uint8 and (array != given).any():
             raise UsageError(
                 f"{self._name} returned a {given.dtype} observation that is not all whole numbers from 0 to 255, "
                 f"but its space has dtype {self.env.observation_space.dtype}."

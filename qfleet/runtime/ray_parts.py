@@ -1,16 +1,18 @@
 """What runs inside a part's Ray actor: its host, and its links to the other parts."""
 
+import concurrent.futures
 import os
 import sys
 import threading
 import time
+from collections import deque
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError, ReferenceCountingAssertionError
 
 from qfleet.common import usercode
 from qfleet.common.config import Config
@@ -21,8 +23,12 @@ from qfleet.common.task import Task
 from qfleet.runtime.local_ray import Environment, set_environment
 from qfleet.runtime.parts import LEARNER, Host, Part, Report
 
+_WEIGHTS_HELD = 4
 _SHORTEST_PAUSE_SECONDS = 0.001
+_LEARNERS_LONGEST_PAUSE_SECONDS = 0.05
 _PAUSE_SECONDS_PER_ACTOR = 0.008  # bounds the calls that waiting actors make to a shard
+
+_unanswered: set[concurrent.futures.Future[Any]] = set()  # the calls of this process
 
 
 class RayReply:
@@ -30,6 +36,8 @@ class RayReply:
 
     def __init__(self, part: Part, reference: Any) -> None:
         self._part, self._reference, self.future = part, reference, reference.future()
+        _unanswered.add(self.future)
+        self.future.add_done_callback(_unanswered.discard)
 
     def done(self) -> bool:
         return self.future.done()
@@ -51,14 +59,27 @@ class RayPort(NamedTuple):
         return RayReply(self.part, self.handle.call.remote(method, *args))
 
 
+class _WeightsReply(RayReply):
+    def result(self) -> Arrays | None:
+        return None if isinstance(self.future.exception(), ReferenceCountingAssertionError) else super().result()
+
+
 class RayBroadcast:
-    """Weights lie in the object store, so each node fetches them once."""
+    """Weights lie in the object store, so each node fetches them once.
+
+    Ray can lose count of a reference that passes through a shard, and free the weights as soon as the learner lets go
+    of them. So the learner holds the last few, and an actor that still comes too late waits for newer ones.
+    """
+
+    def __init__(self) -> None:
+        self._held: deque[Any] = deque(maxlen=_WEIGHTS_HELD)
 
     def put(self, arrays: Arrays) -> Any:
-        return ray.put(arrays)
+        self._held.append(ray.put(arrays))
+        return self._held[-1]
 
     def fetch(self, ticket: Any) -> Reply:
-        return RayReply(LEARNER, ticket)
+        return _WeightsReply(LEARNER, ticket)
 
 
 class UsersContext(NamedTuple):
@@ -114,14 +135,12 @@ class RayHost:
         if self._part != LEARNER:
             never_preempt()
         self._host = Host(self._part, config, task, shards, RayBroadcast())
-        is_actor, actors_per_shard = (
-            self._part.role == "actor",
-            (config.actors.count or 1) / (config.replay.shards or 1),
-        )
-        self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * max(1, actors_per_shard * is_actor)
-        # An actor that waits is two grants ahead of need, so it can ask seldom. A learner that waits has nothing.
-        self._slack_turns = config.grant_ticks / 2 if is_actor else 0.0
-        self._backoff = 6 if is_actor else 2
+        # Each pause ends in a call. An actor that waits is two grants ahead of need, so it can ask seldom.
+        self._longest_pause, self._slack_turns, self._backoff = _LEARNERS_LONGEST_PAUSE_SECONDS, 0.0, 3
+        if self._part.role == "actor":
+            actors_per_shard = max(1, (config.actors.count or 1) / (config.replay.shards or 1))
+            self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * actors_per_shard
+            self._slack_turns, self._backoff = config.grant_ticks / 2, 6
         self._pause, self._turn_seconds = _SHORTEST_PAUSE_SECONDS, 0.0
         node = ray.util.get_node_ip_address()
         return {"role": self._part.role, "name": str(self._part), "pid": os.getpid(), "node": node}
@@ -137,7 +156,8 @@ class RayHost:
             if self._host.turn():
                 self._pause, self._turn_seconds = _SHORTEST_PAUSE_SECONDS, time.monotonic() - began
             else:
-                time.sleep(self._pause)
+                concurrent.futures.wait(_unanswered.copy(), seconds)  # only an answer can bring it work
+                time.sleep(max(0, began + self._pause - time.monotonic()))
                 longest = max(self._longest_pause, min(self._slack_turns * self._turn_seconds, seconds))
                 self._pause = min(self._backoff * self._pause, longest)
         return self._host.report()

@@ -3,10 +3,12 @@ import concurrent.futures
 import numpy as np
 import scripted
 from helpers import Direct, config_of, serve, shards_of
+from ray.exceptions import ReferenceCountingAssertionError
 
 from qfleet.actors.actor import Actor
 from qfleet.common.messages import Notice, Published
 from qfleet.replay_server.client import Writer
+from qfleet.runtime.ray_parts import RayBroadcast
 
 
 class Forced:
@@ -44,3 +46,22 @@ def test_play_goes_on_while_weights_are_fetched_and_stops_when_credit_ends():
     assert [actor.step() for _ in range(201)] == [True] * 200 + [False]
     assert {row["action"] for row in scripted.LOG} == {2}
     assert actor.report()["weights_version"] == 7
+
+
+def test_weights_that_ray_has_freed_are_skipped_for_newer_ones():
+    class Ticket:
+        def __init__(self, outcome):
+            self.reply = concurrent.futures.Future()
+            (self.reply.set_exception if isinstance(outcome, Exception) else self.reply.set_result)(outcome)
+
+        def future(self):
+            return self.reply
+
+    config = config_of(env={"id": "scripted:Scripted"})
+    (shard,) = shards_of(config)
+    actor = Actor(config, 0, Forced(), Writer([Direct(shard)]), RayBroadcast())
+    freed = ReferenceCountingAssertionError("00", None, "")
+    for version, outcome, due in ((1, {"action": 1}, 1), (2, freed, 1), (3, {"action": 3}, 3)):
+        serve(shard, notice=Notice(ticks=10**6, weights=Published(version, Ticket(outcome))))
+        assert all(actor.step() for _ in range(40))
+        assert actor.report()["weights_version"] == due
