@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("peers_python", help="the Python that has the peers installed")
     parser.add_argument("--device", choices=SETTINGS, default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument("--seconds", type=float, default=8)
     options = parser.parse_args()
     systems: dict[str, tuple[str, ...]] = {"qfleet": (sys.executable, "product")}
     systems["qfleet, told to use fp32"] = (sys.executable, "product", "fp32")

@@ -1,7 +1,6 @@
 """A Ray of the run's own, that listens on loopback alone, makes no outside request and leaves no process behind."""
 
 import contextlib
-import functools
 import logging
 import os
 import socket
@@ -9,7 +8,7 @@ import subprocess
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import ray
@@ -17,7 +16,7 @@ from ray._private import ray_constants, services, utils
 
 from qfleet.common.errors import blame
 from qfleet.common.hardware import usable_cores, usable_memory_bytes
-from qfleet.runtime import reaper
+from qfleet.runtime import reaper, signals
 
 Environment = Mapping[str, str | None]
 
@@ -51,7 +50,6 @@ def _private_environment(closed_port: int) -> dict[str, str]:
 
 @contextlib.contextmanager
 def _patched(module: object, name: str, value: object) -> Iterator[None]:
-    """For settings that Ray reads when it is imported, which the caller may have done already."""
     before = getattr(module, name)
     setattr(module, name, value)
     try:
@@ -61,9 +59,15 @@ def _patched(module: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _signals_kept_from_ray() -> Iterator[None]:
-    """Ray's processes get sessions of their own, so that a signal to our group leaves them up for the last save."""
-    apart = functools.partial(subprocess.Popen, start_new_session=True)
+def _started_apart(started: set[psutil.Process]) -> Iterator[None]:
+    """Note Ray's processes, and give each a session, so that a signal to our group leaves them up for the save."""
+
+    def apart(*args: Any, **kwargs: Any) -> "subprocess.Popen[bytes]":
+        with signals.held_back():
+            process = subprocess.Popen(*args, **kwargs, start_new_session=True)
+            started.add(psutil.Process(process.pid))
+        return process
+
     # ray.init would also put in a SIGTERM handler that exits at once.
     with _patched(services, "ConsolePopen", apart), _patched(utils, "set_sigterm_handler", lambda _: None):
         yield
@@ -95,13 +99,14 @@ def local_ray(object_store_bytes: int, gpus: int = 0, dashboard: bool = True) ->
         closed.bind(("127.0.0.1", 0))  # held, and never listened on
         private = _private_environment(closed.getsockname()[1])
         users = {name: os.environ.get(name) for name in (*private, "PYTHONBREAKPOINT")}  # Ray sets the last itself
+        # Ray reads these two when it is imported, which the caller may have done already.
         stack.enter_context(_patched(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(_patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False))
-        others, roots = set(psutil.Process().children()), set[psutil.Process]()
+        roots: set[psutil.Process] = set()
         stack.callback(_shut_down, roots)
         try:
             set_environment(private)
-            with blame("Starting Ray"), _signals_kept_from_ray(), warnings.catch_warnings(action="ignore"):
+            with blame("Starting Ray"), _started_apart(roots), warnings.catch_warnings(action="ignore"):
                 context = ray.init(
                     address="local",
                     num_cpus=usable_cores(),
@@ -115,7 +120,6 @@ def local_ray(object_store_bytes: int, gpus: int = 0, dashboard: bool = True) ->
                 )
         finally:
             set_environment(users)
-            roots.update(set(psutil.Process().children()) - others)
         guard = stack.enter_context(_start_reaper(roots))
         stack.callback(guard.kill)
         yield LocalRay(context.dashboard_url, users)

@@ -1,12 +1,40 @@
 """Turns Ctrl-C, SIGTERM and a closed terminal into a request to save and stop."""
 
+import contextlib
 import os
 import signal
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 _SAME_REQUEST_SECONDS = 0.3  # wrappers such as `timeout` pass on a signal that the whole group already got
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
+        before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in before.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextlib.contextmanager
+def held_back() -> Iterator[None]:
+    """Deliver a signal only afterwards. During a fork, Python would swallow what its handler raises."""
+    received: list[int] = []
+    try:
+        with _handled_by(lambda number, _: received.append(number)):
+            yield
+    finally:
+        if received:
+            signal.raise_signal(received[0])
 
 
 class StopRequest:
@@ -17,7 +45,6 @@ class StopRequest:
         self.received: signal.Signals | None = None
         self.at_once = True
         self._pid, self._received_at = os.getpid(), 0.0
-        self._handlers_before: dict[signal.Signals, Any] = {}
 
     def _handle(self, number: int, _: object) -> None:
         if os.getpid() != self._pid:  # a forked child, which should end as it would without this handler
@@ -31,12 +58,9 @@ class StopRequest:
             raise KeyboardInterrupt
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():
-            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-            numbers = [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
-            self._handlers_before = {number: signal.signal(number, self._handle) for number in numbers}
+        self._handling = _handled_by(self._handle)
+        self._handling.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._handlers_before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handling.__exit__(None, None, None)
