@@ -62,7 +62,7 @@ def _patched(module: object, name: str, value: object) -> Iterator[None]:
 def _started_apart(started: set[psutil.Process]) -> Iterator[None]:
     """Note Ray's processes, and give each a session, so that a signal to our group leaves them up for the save."""
 
-    def apart(*args: Any, **kwargs: Any) -> "subprocess.Popen[bytes]":
+    def apart(*args: Any, **kwargs: Any) -> "subprocess.Popen[Any]":
         with signals.held_back():
             process = subprocess.Popen(*args, **kwargs, start_new_session=True)
             started.add(psutil.Process(process.pid))
