@@ -13,7 +13,12 @@ from benchmarks.limits import Limits
 from benchmarks.report import ROOT, machine, spread, table, write_section
 from benchmarks.workload import Workload
 
-SETTINGS = {"cpu": [(32, 8), (128, 8), (64, 4), (128, 2)], "cuda": [(512, 4), (2048, 32)]}
+# Game, batch and ratio. Enduro's screen is the busiest, so the least of it can be skipped.
+SETTINGS = {
+    "cpu": [("pong", 32, 8), ("pong", 128, 8), ("pong", 64, 4), ("pong", 128, 2), ("enduro", 64, 4)],
+    "cuda": [("pong", 512, 4), ("pong", 2048, 32)],
+}
+Results = dict[tuple[str, int, int], dict[str, list[dict[str, Any]]]]
 PEERS = {"TorchRL": "torchrl_dqn", "Stable-Baselines3": "sb3_dqn", "RLlib": "rllib_dqn"}
 # qfleet tells glibc to keep large blocks, so the peers get that too.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "PYTHONPATH": str(ROOT)}
@@ -39,37 +44,41 @@ def main() -> None:
     for name in PEERS if options.device == "cpu" else ["TorchRL"]:
         systems[name] = (options.peers_python, f"peers.{PEERS[name]}")
 
-    results: dict[tuple[int, int], dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    results: Results = defaultdict(lambda: defaultdict(list))
     for _ in range(options.repeats):
         for setting in SETTINGS[options.device]:
+            game, batch_size, ratio = setting
+            work = Workload(batch_size, ratio, options.seconds, options.device, game)
             for name, (python, module, *arguments) in systems.items():
-                result = run(python, module, Workload(*setting, options.seconds, options.device), *arguments)
+                if game != "pong" and name not in ("qfleet", "TorchRL"):
+                    continue
+                result = run(python, module, work, *arguments)
                 results[setting][name].append(result)
                 print(*setting, name, f"{result['steps']:,.0f} steps/s", file=sys.stderr, flush=True)
     publish(results, options)
 
 
-def publish(results: dict[tuple[int, int], dict[str, list[dict[str, Any]]]], options: argparse.Namespace) -> None:
+def publish(results: Results, options: argparse.Namespace) -> None:
     firsts = [runs[0] for systems in results.values() for runs in systems.values()]
     limits, rows = Limits.measure({run["precision"] for run in firsts}, options.device), []
-    for (batch_size, ratio), systems in results.items():
+    for (game, batch_size, ratio), systems in results.items():
         medians = {name: statistics.median(run["steps"] for run in runs) for name, runs in systems.items()}
         best_peer = max(rate for name, rate in medians.items() if name in PEERS)
         for name, runs in systems.items():
             precision = runs[0]["precision"]
             rows.append(
                 [
-                    f"{batch_size}, {ratio}",
+                    f"{game}, {batch_size}, {ratio}",
                     name,
                     precision,
                     spread([run["steps"] for run in runs]),
                     f"{statistics.median(run['samples'] for run in runs):,.0f}",
                     f"{medians[name] / best_peer:.2f}x",
-                    f"{medians[name] / limits.steps_per_second(ratio, precision):.0%}",
+                    f"{medians[name] / limits.steps_per_second(ratio, precision):.0%}" if game == "pong" else "",
                 ]
             )
     versions = sorted({f"{name} {version}" for run in firsts for name, version in run["versions"].items()})
-    header = ["Batch, ratio", "System", "Precision", "Steps/s", "Samples/s", "Of the best peer", "Of the limit"]
+    header = ["Game, batch, ratio", "System", "Precision", "Steps/s", "Samples/s", "Of the best peer", "Of the limit"]
     write_section(
         f"peers-{options.device}",
         f"On {machine(options.device)}, with {', '.join(versions)}. Each figure is the median, with the range, of "

@@ -43,7 +43,7 @@ def main(work: w.Workload, precision: str = "auto") -> None:
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.suppress(qfleet.Interrupted):
             placement = {"device": work.device, "run": folder}
-            qfleet.train("pong", preset="dqn-adam", settings=settings, progress=Metered(meter), **placement)
+            qfleet.train(work.game, preset="dqn-adam", settings=settings, progress=Metered(meter), **placement)
         bf16 = json.loads(Path(folder, "provenance.json").read_text())["hardware"]["bf16"]
     meter.report("qfleet", "bf16" if bf16 else "fp32")
 

@@ -15,12 +15,13 @@ SETTLE_SECONDS = 2.0  # of learning, not counted
 
 
 class Workload(NamedTuple):
-    """DQN on Pong with the Nature network, Adam, the Huber loss and uniform replay."""
+    """DQN with the Nature network, Adam, the Huber loss and uniform replay."""
 
     batch_size: int
     ratio: int
     seconds: float
     device: str = "cpu"
+    game: str = "pong"
 
     @classmethod
     def from_arguments(cls) -> "Workload":

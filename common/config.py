@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from qfleet.common.usercode import is_name
+
 _COUNT = re.compile(r"([-+]?\d+(?:_\d+)*(?:\.\d+)?(?:e\+?\d{1,2})?)([kmb]?)")
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
@@ -131,6 +133,10 @@ class LearnerConfig(Section):
     cuda_graph: bool | None = None
     gpus: Annotated[float, Field(ge=0, le=1)] | None = None
     threads: Annotated[PositiveCount, Field(le=256)] | None = None
+
+    @property
+    def runs_users_code(self) -> bool:
+        return is_name(self.network) or is_name(self.loss)
 
 
 class BudgetConfig(Section):

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-import numba
-import numpy as np
 import torch
 from torch import nn
+
+from qfleet.common.kernels import dense, product
+from qfleet.common.kernels.floats import bits_of, cast_into
 
 
 def _fold(tensor: torch.Tensor, columns: int) -> torch.Tensor:
@@ -24,31 +25,6 @@ class Convolution(nn.Conv2d):
         return nn.functional.conv2d(_fold(input, stride), _fold(self.weight, stride), self.bias, (self.stride[0], 1))
 
 
-@numba.njit(cache=True, nogil=True)
-def _narrow(source: np.ndarray, out: np.ndarray) -> None:
-    """The bits of fp32 to those of bf16, rounding ties to even."""
-    for k in range(len(source)):
-        bits = source[k]
-        out[k] = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
-
-
-@numba.njit(cache=True, nogil=True)
-def _widen(source: np.ndarray, out: np.ndarray) -> None:
-    for k in range(len(source)):
-        out[k] = np.uint32(source[k]) << np.uint32(16)
-
-
-def bits_of(tensor: torch.Tensor) -> np.ndarray:
-    """A flat view of a contiguous fp32 or bf16 CPU tensor, as unsigned integers."""
-    return tensor.detach().view(torch.uint32 if tensor.dtype == torch.float32 else torch.uint16).numpy().reshape(-1)
-
-
-def cast_into(source: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Between fp32 and bf16 on a CPU, where torch's own cast of a large weight costs more than multiplying by it."""
-    (_narrow if out.dtype == torch.bfloat16 else _widen)(bits_of(source.contiguous()), bits_of(out))
-    return out
-
-
 class _ToBf16(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
@@ -59,14 +35,33 @@ class _ToBf16(torch.autograd.Function):
         return cast_into(gradients[0], torch.empty(gradients[0].shape))
 
 
+def dense_by_kernel(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """Outside autograd. `input` and `weight` have one dtype."""
+    out = input.new_empty(len(input), len(weight))
+    dense.forward(bits_of(input), bits_of(weight), bias.detach().numpy(), bits_of(out))
+    return out
+
+
 class Dense(nn.Linear):
+    fused = False
+
+    def fuse(self) -> None:
+        self.fused = not (self.in_features % product.LANES or self.out_features % product.LANES)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if (
+            self.fused
+            and not torch.is_grad_enabled()
+            and input.dtype == self.weight.dtype
+            and torch.get_num_threads() == 1
+        ):
+            return dense_by_kernel(input, self.weight, self.bias)
         cast = self.weight.is_cpu and self.weight.dtype == torch.float32 and torch.is_autocast_enabled("cpu")
         return nn.functional.linear(input, _ToBf16.apply(self.weight) if cast else self.weight, self.bias)
 
 
 def store_in_bf16(network: nn.Module) -> None:
-    """For a copy that runs in bf16 and is never trained: cast these layers when they are loaded, not at every call."""
+    """For a copy that runs in bf16 and is never trained: cast its dense weights at loading, not at every call."""
     for layer in network.modules():
-        if isinstance(layer, Convolution | Dense):
-            layer.bfloat16()
+        if isinstance(layer, Dense):
+            layer.weight.data = layer.weight.data.bfloat16()

@@ -9,6 +9,9 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from qfleet.common.errors import UsageError
+from qfleet.common.kernels import product
+from qfleet.common.kernels.convolutions import FusedConvolutions
+from qfleet.common.kernels.floats import working_dtype
 from qfleet.common.layers import Convolution, Dense
 from qfleet.common.pixels import Pixels
 from qfleet.common.task import ObservationSpace
@@ -42,7 +45,8 @@ class Convolutions(nn.Module):
         span = float(np.max(space.high)) - float(np.min(space.low))
         self.pixels = Pixels(space, scale * 255 / span if 0 < span < 1e9 else 1.0)
         channels, sides = self.pixels.channels, [self.pixels.height, self.pixels.width]
-        shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)] if min(sides) >= _SMALLEST_STRIDED_SIDE else [(3, 1, 1)] * 3
+        strided = min(sides) >= _SMALLEST_STRIDED_SIDE
+        shapes = [(8, 4, 0), (4, 2, 0), (3, 1, 0)] if strided else [(3, 1, 1)] * 3
         self.layers = nn.Sequential()
         for width, (kernel, stride, padding) in zip(widths, shapes, strict=True):
             self.layers.append(Convolution(channels, width, kernel, stride, padding))
@@ -50,9 +54,25 @@ class Convolutions(nn.Module):
             channels, sides = width, [(side + 2 * padding - kernel) // stride + 1 for side in sides]
         self.layers.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.features = channels * math.prod(sides)
+        self._fusable = strided and self.pixels.stack_of_bytes and self.pixels.width % 4 == 0
+        self._fused: FusedConvolutions | None = None
+
+    def fuse(self) -> None:
+        if self._fusable:
+            self._fused = FusedConvolutions(list(self.layers), self.pixels.height, self.pixels.width, self.pixels.scale)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        if self._fused and images.dtype == torch.uint8:
+            stacks = images.reshape(-1, self.pixels.channels, self.pixels.height, self.pixels.width)
+            return self._fused(stacks, self.pixels.mean, working_dtype())
         return self.layers(self.pixels(images)).permute(0, 2, 3, 1).flatten(1)
+
+
+def use_kernels(network: nn.Module, bf16: bool) -> None:
+    """Have a network that stays on the CPU use the kernels, where they suit its images and this CPU."""
+    for module in network.modules():
+        if isinstance(module, Convolutions | Dense) and (product.HAS_BF16 if bf16 else product.HAS_FP32):
+            module.fuse()
 
 
 class Nature(nn.Module):

@@ -8,20 +8,17 @@ import torch
 from gymnasium.spaces import Box
 from torch import nn
 
-from qfleet.common.layers import bits_of
+from qfleet.common.kernels.floats import bits_of, to_bits, working_dtype
 
 
 @numba.njit(cache=True, nogil=True, fastmath=True)
 def _interleave(frames: np.ndarray, mean: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
     """uint8 [batch, 4, pixels] to the bits of floats [batch, pixels * 4]: uint32 for fp32, uint16 for bf16."""
-    shift = np.uint32(32 - 8 * out.itemsize)
-    half = np.uint32((1 << shift) >> 1)
     for k in range(len(frames)):
         stack, row = frames[k], out[k]
         for p in range(len(mean)):
             for c in range(4):
-                value = np.float32((np.float32(stack[c, p]) - mean[p]) * scale)
-                row[4 * p + c] = np.uint32(value.view(np.uint32) + half) >> shift
+                row[4 * p + c] = to_bits((np.float32(stack[c, p]) - mean[p]) * scale, out.itemsize)
 
 
 class Pixels(nn.Module):
@@ -36,7 +33,7 @@ class Pixels(nn.Module):
         self.height, self.width = shape[-3:-1] if self.colour_last else shape[-2:]
         self.channels = math.prod(shape) // (self.height * self.width)
         self.scale = scale
-        self._stack_of_bytes = self.channels == 4 and not self.colour_last and space.dtype == np.uint8
+        self.stack_of_bytes = self.channels == 4 and not self.colour_last and space.dtype == np.uint8
         self.register_buffer("mean", torch.zeros(self.height, self.width))
 
     def centre_on(self, images: torch.Tensor) -> None:
@@ -49,11 +46,10 @@ class Pixels(nn.Module):
         return moved.reshape(-1, self.channels, self.height, self.width)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        if not (self._stack_of_bytes and images.is_cpu and images.dtype == torch.uint8):
+        if not (self.stack_of_bytes and images.is_cpu and images.dtype == torch.uint8):
             return (self._channels_first(images).contiguous(memory_format=torch.channels_last) - self.mean) * self.scale
         # On a CPU, torch takes longer over this conversion than over the whole rest of an update.
-        dtype = torch.bfloat16 if torch.is_autocast_enabled("cpu") else torch.float32
-        out = torch.empty(len(images), self.height, self.width, 4, dtype=dtype)
+        out = torch.empty(len(images), self.height, self.width, 4, dtype=working_dtype())
         pixels = self.height * self.width
         _interleave(
             images.contiguous().numpy().reshape(-1, 4, pixels),

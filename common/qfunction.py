@@ -51,7 +51,7 @@ def make_network(config: LearnerConfig, task: Task, seed: int = 0) -> nn.Module:
 
 def uses_bf16(config: LearnerConfig, device: torch.device) -> bool:
     """Whether to compute in bf16: only where the hardware has it, and for users' code only if they ask."""
-    built_in = config.network in IMAGE_NETWORKS and not usercode.is_name(config.loss)
+    built_in = config.network in IMAGE_NETWORKS and not config.runs_users_code
     if config.precision == "fp32" or (config.precision == "auto" and not built_in):
         return False
     if device.type == "cuda":

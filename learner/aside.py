@@ -1,60 +1,57 @@
-"""Trains a large dense layer's weight on another core, while the update goes on through the convolutions."""
+"""Trains a dense layer's weight on another core, while the update goes on through the convolutions."""
 
-from concurrent.futures import Future
 from typing import Any
 
 import torch
-from torch import nn
 
 from qfleet.common.config import LearnerConfig
-from qfleet.common.layers import Dense, cast_into
+from qfleet.common.kernels import dense
+from qfleet.common.kernels.floats import bits_of
+from qfleet.common.layers import Dense, dense_by_kernel
 from qfleet.learner.optimisers import Optimiser
-from qfleet.learner.prefetch import helper_threads
-
-SMALLEST_WEIGHT = 1_000_000  # below this the hand-over costs as much as it saves
+from qfleet.learner.prefetch import Errand, helper_threads
 
 
 class TrainedAside:
     """Takes over `layer`, on a CPU. Its weight's gradient and optimiser step begin as soon as the backward pass has
-    left the layer, and must end only before the layer is next called or read. The results are the same as ever."""
+    left the layer, and must end only before the layer is next called or read."""
 
     def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool) -> None:
-        self._layer, self._bf16 = layer, bf16
         self._optimiser = Optimiser(config, [layer.weight])
         self._working = layer.weight.detach().bfloat16() if bf16 else layer.weight.detach()
-        self._product = torch.empty_like(self._working)
-        self._gradient = torch.empty_like(layer.weight) if bf16 else self._product
         self._helper = helper_threads(1)
-        self._pending: tuple[Future[None], torch.Tensor, torch.Tensor] | None = None
-        layer.forward = self._forward  # type: ignore[method-assign]
+        self._step: Errand | None = None
+        layer.forward = lambda input: _Pass.apply(self, input, layer.bias)  # type: ignore[method-assign]
         layer.register_state_dict_pre_hook(lambda *_: self._settle())
 
     def state(self) -> list[torch.Tensor]:
         self._settle()
         return [self._working, *self._optimiser.state()]
 
-    def _forward(self, input: torch.Tensor) -> torch.Tensor:
+    def forward(self, input: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         self._settle()
-        output = nn.functional.linear(input, self._working, self._layer.bias)
-        if output.grad_fn:
-            inputs = input.detach()
+        return dense_by_kernel(input, self._working, bias)
 
-            def begin(_: Any, gradients: tuple[torch.Tensor]) -> None:
-                self._pending = self._helper.submit(self._train, inputs, gradients[0]), inputs, gradients[0]
-
-            output.grad_fn.register_hook(begin)
-        return output
-
-    def _train(self, inputs: torch.Tensor, output_gradients: torch.Tensor) -> None:
-        torch.mm(output_gradients.t(), inputs, out=self._product)
-        if self._bf16:
-            cast_into(self._product, self._gradient)
-        self._layer.weight.grad = self._gradient
-        self._optimiser.step()
-        if self._bf16:
-            cast_into(self._layer.weight, self._working)
+    def backward(self, input: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+        """The gradient at the input, given that at the output."""
+        out, at_output, working = torch.empty_like(input), bits_of(slopes.contiguous()), bits_of(self._working)
+        dense.to_inputs(at_output, working, bits_of(out))
+        adam = self._optimiser.step_for_kernel()
+        self._step = Errand(self._helper, dense.train, bits_of(input), at_output, adam, working)
+        return out
 
     def _settle(self) -> None:
-        if self._pending:
-            (future, *work), self._pending = self._pending, None
-            self._train(*work) if future.cancel() else future.result()
+        if self._step:
+            self._step.finish()
+
+
+class _Pass(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
+        ctx.layer, ctx.input, bias = arguments
+        return ctx.layer.forward(ctx.input, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        at_bias = gradients[0].sum(0, dtype=torch.float32)
+        return None, ctx.layer.backward(ctx.input, gradients[0]), at_bias

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from qfleet.common import usercode
 from qfleet.common.config import Config
 from qfleet.common.messages import Broadcast, Notice, Published, ReplayReader, Samples
 from qfleet.common.returns import ReturnRule
@@ -52,8 +51,7 @@ class Learner:
         return DevicePipeline(config, self._task, self._decoder, self.update, helpers, self._accelerate)
 
     def _accelerate(self, step: graph.Step) -> graph.Step:
-        users_code = usercode.is_name(self._config.network) or usercode.is_name(self._config.loss)
-        wanted = not users_code if self._config.cuda_graph is None else self._config.cuda_graph
+        wanted = not self._config.runs_users_code if self._config.cuda_graph is None else self._config.cuda_graph
         return graph.checked(step, self.update.state(), self._warnings.append) if wanted else step
 
     @contextlib.contextmanager

@@ -4,11 +4,14 @@ They keep all their state in tensors on the weights' device, so a step can be pa
 `torch.optim`, which takes seconds to import and longer than a small network's kernels to call.
 """
 
+import numpy as np
 import torch
 
 from qfleet.common.config import LearnerConfig
+from qfleet.common.kernels.dense import Adam
 
 _RMSPROP_DECAY = 0.95
+_BETAS = 0.9, 0.999
 
 
 class Optimiser:
@@ -37,6 +40,14 @@ class Optimiser:
         for weight in weights:
             weight.grad = None
 
+    def step_for_kernel(self) -> Adam:
+        """Count a step of Adam on the one weight, and describe it for the kernel that will take it."""
+        self._steps += 1
+        config, (unbiased_mean, unbiased_square) = self._config, (1 - beta ** float(self._steps) for beta in _BETAS)
+        keep, rate = 1 - config.learning_rate * config.weight_decay, config.learning_rate / unbiased_mean
+        numbers = np.array([keep, rate, 1 / unbiased_square, config.optimiser_epsilon, *_BETAS], np.float32)
+        return Adam(self._weights[0].detach().numpy(), self._means[0].numpy(), self._squares[0].numpy(), *numbers)
+
     def _adam(self, *tensors: list[torch.Tensor]) -> None:
         weights, gradients, means, squares = tensors
         torch._fused_adamw_(
@@ -47,8 +58,8 @@ class Optimiser:
             [],
             [self._steps] * len(weights),
             lr=self._config.learning_rate,
-            beta1=0.9,
-            beta2=0.999,
+            beta1=_BETAS[0],
+            beta2=_BETAS[1],
             weight_decay=self._config.weight_decay,
             eps=self._config.optimiser_epsilon,
             amsgrad=False,

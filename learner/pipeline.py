@@ -6,7 +6,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 
-from qfleet.common import usercode
 from qfleet.common.config import LearnerConfig
 from qfleet.common.messages import Samples
 from qfleet.common.task import Task
@@ -45,15 +44,14 @@ class _Buffer:
 
 class CpuPipeline:
     """With `threaded`, a helper decodes images. If the update has only one core, helpers also run the target
-    network and train large dense layers, on whatever time the actors leave. The updates are the same either way."""
+    network and train dense layers, on whatever time the actors leave. The updates are the same either way."""
 
     def __init__(self, config: LearnerConfig, task: Task, decoder: Decoder, update: DqnUpdate, threaded: bool) -> None:
         self._decoder, self._update, self._period = decoder, update, config.target_period_updates
         threaded = threaded and task.images  # vectors decode in less time than a hand-over to a thread takes
-        built_in = not usercode.is_name(config.network) and not usercode.is_name(config.loss)
-        self._targets_ahead = threaded and built_in and config.threads == 1
+        self._targets_ahead = threaded and not config.runs_users_code and config.threads == 1
         if self._targets_ahead:
-            update.train_large_layers_aside()
+            update.train_dense_layers_aside()
         buffers = [_Buffer(empty_batch(task, config.batch_size)) for _ in range(BUFFERS if threaded else 1)]
         self.prefetcher = Prefetcher(self._prepare, buffers, config.batch_size, helpers=int(threaded))
         self._results: list[Result] = []

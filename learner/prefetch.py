@@ -1,9 +1,10 @@
 """Prepares batches ahead of the update, on helper threads, in a few reused buffers."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from qfleet.common.hardware import never_preempt
 from qfleet.common.messages import Samples
@@ -15,11 +16,34 @@ def helper_threads(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "qfleet-helper", initializer=never_preempt)
 
 
+class Errand:
+    """Work that a helper may do in the meantime. If none has begun it when it is needed, the caller does it."""
+
+    def __init__(self, helpers: ThreadPoolExecutor | None, work: Callable[..., None], *arguments: Any) -> None:
+        self._work: Callable[[], None] | None = functools.partial(work, *arguments)
+        self._future = helpers.submit(self._work) if helpers else None
+
+    @property
+    def under_way(self) -> bool:
+        return self._future is not None and self._future.running()
+
+    def take_over(self) -> bool:
+        """Do it now, unless it has been begun. Returns whether it did."""
+        if self._work is None or (self._future and not self._future.cancel()):
+            return False
+        work, self._work, self._future = self._work, None, None
+        work()
+        return True
+
+    def finish(self) -> None:
+        if not self.take_over() and self._future:
+            self._future.result()
+
+
 class _Job(NamedTuple, Generic[Buffer]):
     samples: Samples
-    number: int
     buffer: Buffer
-    future: Future[None] | None
+    errand: Errand
 
 
 class Prefetcher(Generic[Buffer]):
@@ -50,23 +74,10 @@ class Prefetcher(Generic[Buffer]):
     def take(self) -> tuple[Samples, Buffer]:
         """The next batch. Its buffer is the caller's until `release`, and one must be left free."""
         job = self._jobs.popleft()
-        if job.future is None or job.future.cancel():
-            self._prepare(job.samples, job.number, job.buffer)
-        else:
-            if not job.future.done():
-                self._help()
-            job.future.result()
+        if job.errand.under_way:
+            any(later.errand.take_over() for later in self._jobs)  # rather than wait idle for the helper
+        job.errand.finish()
         return job.samples, job.buffer
-
-    def _help(self) -> None:
-        """Prepare a later batch, rather than wait idle for a helper."""
-        for index, job in enumerate(self._jobs):
-            if job.future and job.future.cancel():
-                self._prepare(job.samples, job.number, job.buffer)
-                done: Future[None] = Future()
-                done.set_result(None)
-                self._jobs[index] = job._replace(future=done)
-                return
 
     def release(self, buffer: Buffer) -> None:
         self._free.append(buffer)
@@ -74,8 +85,8 @@ class Prefetcher(Generic[Buffer]):
 
     def _begin(self) -> None:
         while self._free and self._waiting:
-            work = self._waiting.popleft(), self._begun, self._free.popleft()
-            self._jobs.append(_Job(*work, self._helpers.submit(self._prepare, *work) if self._helpers else None))
+            samples, buffer = self._waiting.popleft(), self._free.popleft()
+            self._jobs.append(_Job(samples, buffer, Errand(self._helpers, self._prepare, samples, self._begun, buffer)))
             self._begun += 1
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError
 from qfleet.common.layers import Dense, store_in_bf16
+from qfleet.common.networks import use_kernels
 from qfleet.common.qfunction import uses_bf16
 from qfleet.learner import aside
 from qfleet.learner.batch import Batch
@@ -51,6 +52,8 @@ class DqnUpdate:
             torch.cuda.set_device(device)
         self._config, self.device, self._bf16 = config, device, uses_bf16(config, device)
         self.online = network.to(device).train()
+        if device.type == "cpu":
+            use_kernels(self.online, self._bf16)
         self.target = copy.deepcopy(self.online).eval().requires_grad_(False)
         if self._bf16:
             store_in_bf16(self.target)
@@ -60,11 +63,11 @@ class DqnUpdate:
         self._loss = make_loss(config)
         self.updates = 0
 
-    def train_large_layers_aside(self) -> None:
-        """Before the first step, on a CPU. Clipping needs every gradient at once, so with it this does nothing."""
-        layers = [layer for layer in self.online.modules() if isinstance(layer, Dense)]
-        for layer in [] if self._config.max_grad_norm else layers:
-            if layer.weight.numel() >= aside.SMALLEST_WEIGHT:
+    def train_dense_layers_aside(self) -> None:
+        """Before the first step, on a CPU. It needs Adam, and no clipping, which takes every gradient at once."""
+        suits = self._config.optimiser == "adam" and not self._config.max_grad_norm
+        for layer in self.online.modules():
+            if suits and isinstance(layer, Dense) and layer.fused:
                 self._weights = [weight for weight in self._weights if weight is not layer.weight]
                 self._optimiser = Optimiser(self._config, self._weights)
                 self._aside.append(aside.TrainedAside(layer, self._config, self._bf16))

@@ -92,7 +92,8 @@ def train(
     hardware = {"cores": usable_cores(), "device": str(plan.device), "bf16": plan.bf16}
     plan.warnings.extend(_mismatches(base, given))
     made = folder.create(path, plan.config, hardware)
-    with StopRequest() as stop, blame("The supervisor"):
+    stop = StopRequest()
+    with stop.listening(), blame("The supervisor"):
         _supervise(plan, made, transport, stop, view, began)
     if stop.received:
         raise Interrupted(made)

@@ -25,7 +25,7 @@ class Nature(nn.Module):
 
 def main(work: w.Workload) -> None:
     count = 16 if work.device == "cpu" else 128
-    envs = AtariVectorEnv("pong", count, autoreset_mode="SameStep")
+    envs = AtariVectorEnv(work.game, count, autoreset_mode="SameStep")
     actions = int(envs.single_action_space.n)
     network = Nature(actions).to(work.device, memory_format=torch.channels_last)
     policy = QValueActor(network, in_keys=["observation"], spec=Categorical(actions))

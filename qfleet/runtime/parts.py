@@ -44,6 +44,7 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
     import torch
 
     from qfleet.actors.actor import Actor
+    from qfleet.common.networks import use_kernels
     from qfleet.common.qfunction import NetworkQ, make_network, uses_bf16
     from qfleet.learner.learner import Learner
     from qfleet.learner.update import choose_device
@@ -54,7 +55,9 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
     if part.role == "actor":
         if own_process:
             torch.set_num_threads(max(1, int(config.actors.cpus)))
-        q = NetworkQ(network, uses_bf16(config.learner, torch.device("cpu")))
+        bf16 = uses_bf16(config.learner, torch.device("cpu"))
+        use_kernels(network, bf16)
+        q = NetworkQ(network, bf16)
         return Actor(config, part.number, q, Writer(shards, part.number), broadcast)
     torch.set_num_threads(config.learner.threads or 1)
     on_gpu = choose_device(config.learner.device).type == "cuda"

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 _SAME_REQUEST_SECONDS = 0.3  # wrappers such as `timeout` pass on a signal that the whole group already got
 
@@ -57,10 +57,5 @@ class StopRequest:
         elif number != signal.SIGHUP and time.monotonic() > self._received_at + _SAME_REQUEST_SECONDS:
             raise KeyboardInterrupt
 
-    def __enter__(self) -> Self:
-        self._handling = _handled_by(self._handle)
-        self._handling.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._handling.__exit__(None, None, None)
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return _handled_by(self._handle)

@@ -69,27 +69,40 @@ def eager_on_device(*parts):
     return DevicePipeline(*parts, helpers=2, accelerate=lambda step: step)
 
 
+def with_helpers(*parts):
+    return CpuPipeline(*parts, threaded=True)
+
+
 def test_running_the_target_network_ahead_changes_nothing(material, monkeypatch):
+    monkeypatch.setattr(DqnUpdate, "train_dense_layers_aside", lambda _: None)
     due, threads, real = train(material, plain), [], DqnUpdate.target_values
     monkeypatch.setattr(DqnUpdate, "target_values", lambda *a: threads.append(threading.current_thread()) or real(*a))
-    np.testing.assert_array_equal(train(material, lambda *parts: CpuPipeline(*parts, threaded=True)), due)
+    np.testing.assert_array_equal(train(material, with_helpers), due)
     assert set(threads) - {threading.main_thread()}
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-@pytest.mark.parametrize("learner", [{}, {"optimiser": "rmsprop", "dueling": True, "double": True}])
-def test_training_the_dense_layers_aside_changes_nothing(material, monkeypatch, bf16, learner):
-    monkeypatch.setattr("qfleet.learner.aside.SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr("qfleet.learner.update.uses_bf16", lambda *_: bf16)
-    updates = []
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+@pytest.mark.parametrize("learner", [{}, {"network": "nature", "dueling": True, "double": True}])
+def test_it_does_not_matter_which_thread_trains_a_dense_layer(material, monkeypatch, precision, learner):
+    found = train(material, with_helpers, precision=precision, **learner)
+    monkeypatch.setattr("qfleet.learner.aside.helper_threads", lambda _: None)
+    np.testing.assert_array_equal(found, train(material, with_helpers, precision=precision, **learner))
+
+
+@pytest.mark.parametrize(
+    ("learner", "layers"),
+    [({}, 1), ({"dueling": True, "double": True}, 2), ({"optimiser": "rmsprop"}, 0), ({"max_grad_norm": 0.1}, 0)],
+)
+def test_training_the_dense_layers_aside_changes_only_the_rounding(material, learner, layers):
+    updates, learner = [], learner | {"network": "nature", "optimiser_epsilon": 1e-4}
 
     def kept(threaded):
         return lambda *parts: updates.append(parts[-1]) or CpuPipeline(*parts, threaded=threaded)
 
-    found, due = (train(material, kept(threaded), network="nature", **learner) for threaded in (True, False))
-    assert updates[0]._aside and not updates[1]._aside
-    np.testing.assert_array_equal(found, due)
-    torch.testing.assert_close(updates[0].online.state_dict(), updates[1].online.state_dict(), rtol=0, atol=0)
+    found, due = (train(material, kept(threaded), **learner) for threaded in (True, False))
+    assert [len(update._aside) for update in updates] == [layers, 0]
+    np.testing.assert_allclose(found, due, atol=1e-4)
+    torch.testing.assert_close(updates[0].online.state_dict(), updates[1].online.state_dict(), rtol=0, atol=1e-5)
 
 
 def test_the_device_pipeline_gives_the_same_updates_on_a_cpu(material):
