@@ -26,7 +26,7 @@ _SHARD_PROCESS_BYTES = 150 * _MB
 _TRIAL_SECONDS = 1.0
 # By whether the task has images.
 _TRIAL_TICKS = {False: 5, True: 96}
-_SECONDS_PER_SAMPLE = {False: 8e-6, True: 130e-6}  # roughly, for the default network on one core
+_SECONDS_PER_SAMPLE = {False: 8e-6, True: 75e-6}  # roughly, for the default network on one core
 _BUSIER_LATER = 1.25  # a trained agent's frames compress less well than a random one's
 _CHUNK_OVERHEAD_BYTES = 64
 
@@ -51,9 +51,9 @@ def place(config: Config, task: Task, on_gpu: bool, seconds_per_step: float) -> 
     actors = config.actors.count
     if actors is None:
         usual = 1 if not task.images else cores - decoders - 2 if on_gpu else cores // 4
-        to_keep_up = int(seconds_per_step / (config.replay.ratio * _SECONDS_PER_SAMPLE[task.images]))
+        to_keep_up = round(seconds_per_step / (config.replay.ratio * _SECONDS_PER_SAMPLE[task.images]))
         actors = 1 if in_process else max(1, usual, min(to_keep_up, cores))
-        while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 10:
+        while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 8:
             actors -= 1
     shards = config.replay.shards or (1 if in_process else max(2, actors // 4))
     shards = min(shards, config.replay.capacity // config.replay.chunk_steps)

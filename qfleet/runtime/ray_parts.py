@@ -25,7 +25,7 @@ from qfleet.runtime.parts import LEARNER, Host, Part, Report
 
 _WEIGHTS_HELD = 4
 _SHORTEST_PAUSE_SECONDS = 0.001
-_LEARNERS_LONGEST_PAUSE_SECONDS = 0.05
+_LEARNERS_LONGEST_PAUSE_SECONDS = 0.1
 _PAUSE_SECONDS_PER_ACTOR = 0.008  # bounds the calls that waiting actors make to a shard
 
 _unanswered: set[concurrent.futures.Future[Any]] = set()  # the calls of this process
@@ -136,7 +136,7 @@ class RayHost:
             never_preempt()
         self._host = Host(self._part, config, task, shards, RayBroadcast())
         # Each pause ends in a call. An actor that waits is two grants ahead of need, so it can ask seldom.
-        self._longest_pause, self._slack_turns, self._backoff = _LEARNERS_LONGEST_PAUSE_SECONDS, 0.0, 3
+        self._longest_pause, self._slack_turns, self._backoff = _LEARNERS_LONGEST_PAUSE_SECONDS, 0.0, 7
         if self._part.role == "actor":
             actors_per_shard = max(1, (config.actors.count or 1) / (config.replay.shards or 1))
             self._longest_pause = _PAUSE_SECONDS_PER_ACTOR * actors_per_shard
