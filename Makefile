@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 
 PEERS ?= .venv-peers
 
-.PHONY: demo test lint install bench bench-parts bench-wide bench-gpu
+.PHONY: demo test lint install bench bench-parts bench-wide bench-fit bench-gpu compare-methods
 
 demo: $(INSTALLED)
 	$(BIN)/qfleet train pong --target-score 18
@@ -27,6 +27,12 @@ bench-parts: $(INSTALLED)
 
 bench-wide: $(INSTALLED)
 	$(BIN)/python -m benchmarks.wide
+
+bench-fit: $(INSTALLED)
+	$(BIN)/python -m benchmarks.fitting
+
+compare-methods: $(INSTALLED)
+	$(BIN)/python -m benchmarks.methods
 
 bench-gpu: $(INSTALLED) $(PEERS)/installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('bench-gpu needs a CUDA GPU.')"

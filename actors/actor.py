@@ -38,20 +38,26 @@ class Actor:
         self._scoreboard = Scoreboard(count)
         self._outbox: list[Chunk] = []
         self._games: list[Game] = []
-        self._epsilons = np.ones(count)
+        boltzmann = config.exploration.rule == "boltzmann"
+        self._levels = np.full(count, config.exploration.temperature_start if boltzmann else 1.0)  # or epsilons
         self._fetch: Reply | None = None
+        self._retired = False
         self._version = self._fetched_version = NO_WEIGHTS
         self._credit_ticks = self._ticks_since_call = self._run_steps = self._steps = 0
 
     def step(self) -> bool:
         """Play one tick if there is credit for it. Returns whether there was."""
         self._receive()
-        if not self._replay.busy and (self._credit_ticks == 0 or self._ticks_since_call >= self._config.grant_ticks):
+        in_rounds, grant_ticks = self._config.rounds.on, self._config.grant_ticks
+        if not self._replay.busy and (self._credit_ticks == 0 or self._ticks_since_call >= grant_ticks):
+            if in_rounds and self._credit_ticks == 0:  # the round may be over
+                self._outbox += self._chunker.flush()
             # Two grants in hand let it play on while the next call is under way.
-            self._replay.send(self._outbox, 2 * self._config.grant_ticks - self._credit_ticks, self._fetched_version)
+            wanted = 0 if self._retired else 2 * grant_ticks - self._credit_ticks
+            self._replay.send(self._outbox, wanted, self._fetched_version)
             self._outbox, self._ticks_since_call = [], 0
             self._receive()
-        if self._credit_ticks == 0:
+        if self._credit_ticks == 0 or (in_rounds and self._fetch):  # a round is played with the weights made for it
             return False
         self._play()
         return True
@@ -59,21 +65,21 @@ class Actor:
     def _receive(self) -> None:
         grant = self._replay.receive()
         if grant:
-            self._credit_ticks += grant.ticks
+            self._credit_ticks += 0 if self._retired else grant.ticks
             self._run_steps = max(self._run_steps, grant.steps)
             if grant.weights and self._fetch is None:
                 self._fetched_version, self._fetch = grant.weights.version, self._broadcast.fetch(grant.weights.ticket)
-            self._set_epsilons()
+            self._set_levels()
         if self._fetch and self._fetch.done():
             arrays, self._fetch = self._fetch.result(), None
             if arrays is not None:
                 self._q.load(arrays)
                 self._version = self._fetched_version
-                self._set_epsilons()
+                self._set_levels()
 
-    def _set_epsilons(self) -> None:
+    def _set_levels(self) -> None:
         if self._version != NO_WEIGHTS:
-            self._epsilons = exploration.epsilons(
+            self._levels = exploration.levels(
                 self._config.exploration, self._run_steps, self._config.replay.min_size, self._rungs, self._all_envs
             )
 
@@ -84,24 +90,27 @@ class Actor:
 
     def _play(self) -> None:
         q_values = self._q_values(self._envs.observations)
-        actions = exploration.epsilon_greedy(q_values, self._epsilons, self._rng)
+        actions = exploration.choose(self._config.exploration, q_values, self._levels, self._rng)
         outcome = self._envs.step(actions)
         self._outbox += self._chunker.add(q_values, actions, outcome, self._envs.observations)
         self._steps += len(actions)
-        self._credit_ticks -= 1
-        self._ticks_since_call += 1
-        for _, score, length, cut in self._scoreboard.record(outcome):
-            self._games.append(Game(score, length, cut, self._steps))
+        games = self._scoreboard.record(outcome)
+        self._games += [Game(score, length, cut, self._steps) for _, score, length, cut in games]
+        ticks = len(games) if self._config.rounds.episodes else 1
+        self._credit_ticks -= ticks
+        self._ticks_since_call += ticks
 
-    def flush(self) -> None:
-        """Queue the steps of unfinished chunks for the replay, as at the end of a run."""
+    def retire(self) -> int:
+        """Play no more, and queue the steps of unfinished chunks for the replay. Returns the steps played."""
         self._outbox += self._chunker.flush()
+        self._retired, self._credit_ticks = True, 0
+        return self._steps
 
     def report(self) -> dict[str, Any]:
         """Counters, and the games that ended since the last report."""
         games, self._games = self._games, []
-        epsilon = float(self._epsilons.mean())
-        return {"steps": self._steps, "games": games, "weights_version": max(self._version, 0), "epsilon": epsilon}
+        level = float(self._levels.sum()) / len(self._levels)
+        return {"steps": self._steps, "games": games, "weights_version": max(self._version, 0), "level": level}
 
     def close(self) -> None:
         self._envs.close()

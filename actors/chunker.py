@@ -69,10 +69,11 @@ class Chunker:
         actions, rewards, flags = self._actions[env, :steps], self._rewards[env, :steps], self._flags[env, :steps]
         data = chunk.encode(length, actions, rewards, flags, frames, compress=self._task.images)
         errors = self._td_errors(env, length, steps)
+        ends_game = bool(flags[length - 1] & (chunk.TERMINATED | chunk.TRUNCATED))
         for kept in (frames, actions, rewards, flags, self._values[env, :steps]):
             kept[: len(kept) - length] = kept[length:]
         self._held[env] -= length
-        return Chunk(data, length, errors)
+        return Chunk(data, length, errors, ends_game)
 
     def _td_errors(self, env: int, length: int, steps: int) -> np.ndarray | None:
         if self._state_value is None:

@@ -1,21 +1,34 @@
-"""Epsilon-greedy exploration, with a schedule or Ape-X's ladder."""
+"""How actors explore: epsilon-greedy with a schedule or Ape-X's ladder, or Boltzmann with a schedule."""
 
 import numpy as np
 
 from qfleet.common.config import ExplorationConfig
 
 
-def epsilons(config: ExplorationConfig, steps: int, warm_up_steps: int, envs: np.ndarray, all_envs: int) -> np.ndarray:
-    """The epsilon of each of `envs`, numbered among the run's `all_envs`, once the run has played `steps`."""
+def levels(config: ExplorationConfig, steps: int, warm_up_steps: int, envs: np.ndarray, all_envs: int) -> np.ndarray:
+    """The epsilon or temperature of each of `envs`, numbered among `all_envs`, once the run has played `steps`."""
     if config.rule == "ladder":
         return config.ladder_base ** (1 + config.ladder_exponent * envs / max(all_envs - 1, 1))
     progress = min(1.0, max(0, steps - warm_up_steps) / config.decay_steps) if config.decay_steps else 1.0
+    if config.rule == "boltzmann":
+        return np.full(len(envs), config.temperature_start ** (1 - progress) * config.temperature_end**progress)
     linear = config.epsilon_start + progress * (config.epsilon_end - config.epsilon_start)
     tail = min(config.epsilon_start, config.tail_steps / max(steps, 1))
     return np.full(len(envs), max(linear, tail))
 
 
 def epsilon_greedy(q_values: np.ndarray, epsilon: np.ndarray | float, rng: np.random.Generator) -> np.ndarray:
-    """An action for each row of [envs, actions]. Each row flips its own coin."""
-    envs, actions = q_values.shape
-    return np.where(rng.random(envs) < epsilon, rng.integers(actions, size=envs), q_values.argmax(1))
+    """An action for each row of [envs, actions]. Each row flips its own coin, and breaks ties at random."""
+    draws = rng.random((len(q_values), q_values.shape[1] + 1))
+    allowed = (q_values == q_values.max(1, keepdims=True)) | (draws[:, 0] < epsilon)[:, None]
+    return (draws[:, 1:] + allowed).argmax(1)
+
+
+def boltzmann(q_values: np.ndarray, temperature: np.ndarray | float, rng: np.random.Generator) -> np.ndarray:
+    """An action for each row, drawn from the softmax of Q / temperature. Gumbel noise needs no exponential."""
+    below_best = q_values.astype(np.float64) - q_values.max(1, keepdims=True)
+    return (below_best + np.reshape(temperature, (-1, 1)) * rng.gumbel(size=q_values.shape)).argmax(1)
+
+
+def choose(config: ExplorationConfig, q_values: np.ndarray, level: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return (boltzmann if config.rule == "boltzmann" else epsilon_greedy)(q_values, level, rng)

@@ -1,4 +1,4 @@
-"""Timing, and writing a section of docs/performance.md."""
+"""Timing, and writing a section of the docs."""
 
 import platform
 import re
@@ -40,11 +40,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def write_section(name: str, *paragraphs: str) -> None:
+def write_section(name: str, *paragraphs: str, page: str = "performance.md") -> None:
     """Replace what stands between the section's markers."""
-    page, text = ROOT / "docs" / "performance.md", "\n\n".join(paragraphs)
+    path, text = ROOT / "docs" / page, "\n\n".join(paragraphs)
     print(text)
     start, end = f"<!-- {name} -->\n", f"<!-- /{name} -->"
-    before, rest = page.read_text().split(start)
+    before, rest = path.read_text().split(start)
     _, after = rest.split(end)
-    page.write_text(f"{before}{start}{text}\n{end}{after}")
+    path.write_text(f"{before}{start}{text}\n{end}{after}")

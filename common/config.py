@@ -70,13 +70,15 @@ class ActorsConfig(Section):
 
 
 class ExplorationConfig(Section):
-    rule: Literal["schedule", "ladder"] = "schedule"
+    rule: Literal["schedule", "ladder", "boltzmann"] = "schedule"
     epsilon_start: Share = 1.0
     epsilon_end: Share = 0.01
     decay_steps: Count = 250_000
     tail_steps: Count = 0
     ladder_base: Share = 0.4
     ladder_exponent: NonNegative = 7.0
+    temperature_start: Positive = 1.0
+    temperature_end: Positive = 0.01
 
     @model_validator(mode="after")
     def _falls(self) -> Self:
@@ -119,7 +121,7 @@ class LearnerConfig(Section):
     gamma: Share = 0.99
     n_step: Annotated[PositiveCount, Field(le=256)] = 1
     batch_size: Annotated[PositiveCount, Field(le=65_536)] = 32
-    optimiser: Literal["adam", "rmsprop"] = "adam"
+    optimiser: Literal["adam", "rmsprop", "sgd"] = "adam"
     learning_rate: Positive = 1e-4
     optimiser_epsilon: Positive = 1e-8
     weight_decay: NonNegative = 0.0
@@ -137,6 +139,27 @@ class LearnerConfig(Section):
     @property
     def runs_users_code(self) -> bool:
         return is_name(self.network) or is_name(self.loss)
+
+
+class RoundsConfig(Section):
+    """The three dials. With neither `steps` nor `episodes` there are no rounds: the stages overlap, as in DQN."""
+
+    steps: PositiveCount | None = None
+    episodes: PositiveCount | None = None
+    fits: PositiveCount = 1
+    updates: PositiveCount = 1
+    reset: bool = False
+    tolerance: NonNegative = 0.0
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if self.steps and self.episodes:
+            raise ValueError("Give rounds.steps or rounds.episodes, not both")
+        return self
+
+    @property
+    def on(self) -> bool:
+        return bool(self.steps or self.episodes)
 
 
 class BudgetConfig(Section):
@@ -165,6 +188,7 @@ class Config(Section):
     exploration: ExplorationConfig = ExplorationConfig()
     replay: ReplayConfig = ReplayConfig()
     learner: LearnerConfig = LearnerConfig()
+    rounds: RoundsConfig = RoundsConfig()
     budget: BudgetConfig = BudgetConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     runtime: RuntimeConfig = RuntimeConfig()
@@ -176,5 +200,9 @@ class Config(Section):
 
     @property
     def grant_ticks(self) -> int:
-        """Steps of each of its environments that an actor plays between calls to the replay."""
-        return max(self.replay.chunk_steps, -(-128 // self.actors.envs))
+        """The ticks that an actor plays between calls to the replay."""
+        if self.rounds.episodes:
+            return 1
+        usual = max(self.replay.chunk_steps, -(-128 // self.actors.envs))
+        share_of_round = -(-(self.rounds.steps or 2**63) // (self.actors.envs * 2 * (self.actors.count or 1)))
+        return min(usual, share_of_round)

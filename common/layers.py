@@ -1,12 +1,16 @@
-"""Torch's convolution and dense layers, with the same weights and results, made quicker to train."""
+"""The networks' layers. The convolution and the dense layer are torch's, made quicker to train."""
 
 from typing import Any
 
+import numpy as np
 import torch
+from gymnasium.spaces import Box
 from torch import nn
 
 from qfleet.common.kernels import dense, product
 from qfleet.common.kernels.floats import bits_of, cast_into
+
+_WIDEST_BOUNDS = 1e30  # wider ones stand for none
 
 
 def _fold(tensor: torch.Tensor, columns: int) -> torch.Tensor:
@@ -65,3 +69,45 @@ def store_in_bf16(network: nn.Module) -> None:
     for layer in network.modules():
         if isinstance(layer, Dense):
             layer.weight.data = layer.weight.data.bfloat16()
+
+
+def duel(value: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
+    return value + advantages - advantages.mean(1, keepdim=True)
+
+
+def scale_by_bounds(space: Box) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each feature: a centre and a scale that take its bounds to -1 and 1, and whether it has such bounds."""
+    low, high = (torch.from_numpy(bound.astype(np.float64)).flatten() for bound in (space.low, space.high))
+    bounded = (high > low) & (high - low < _WIDEST_BOUNDS)
+    return ((low + high) / 2).where(bounded, 0).float(), (2 / (high - low)).where(bounded, 1).float(), bounded
+
+
+def scale_by_range(observations: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor, which: Any = True) -> None:
+    """Do the same from the range of `observations`, in place, for those of the features `which` that vary."""
+    low, high = observations.reshape(len(observations), -1).float().aminmax(dim=0)
+    varies = (high - low > 1e-6 * high.abs().maximum(low.abs())) & (high - low > 1e-30) & which
+    centre.copy_(((low + high) / 2).where(varies, centre))
+    scale.copy_((2 / (high - low)).where(varies, scale))
+
+
+class Rescaled(nn.Module):
+    """Features from 0 to 1: between their bounds, or where they have none, squashed around their calibrated range."""
+
+    centre: torch.Tensor
+    scale: torch.Tensor
+    bounded: torch.Tensor
+
+    def __init__(self, space: Box) -> None:
+        super().__init__()
+        for name, tensor in zip(("centre", "scale", "bounded"), scale_by_bounds(space), strict=True):
+            self.register_buffer(name, tensor, persistent=name != "bounded")
+        self._all_bounded = bool(self.bounded.all())
+
+    def calibrate(self, observations: torch.Tensor) -> None:
+        scale_by_range(observations, self.centre, self.scale, ~self.bounded)
+
+    def forward(self, observations: torch.Tensor) -> torch.Tensor:
+        features = (observations.reshape(-1, len(self.centre)).float() - self.centre) * self.scale
+        if not self._all_bounded:
+            features = features.where(self.bounded, features.tanh())
+        return features.clamp_(-1, 1).add_(1).mul_(0.5)

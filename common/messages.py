@@ -7,6 +7,8 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 
+EVERYTHING = -1  # as a count of samples: each stored transition, once
+
 
 class Reply(Protocol):
     """The answer to a call. `result` is asked for only once it is `done`, so no role ever blocks."""
@@ -42,6 +44,7 @@ class Chunk(NamedTuple):
     data: bytes
     length: int
     errors: np.ndarray | None = None  # [length] TD errors, when the actor sets first priorities
+    ends_game: bool = False
 
 
 class Game(NamedTuple):
@@ -57,7 +60,8 @@ class Game(NamedTuple):
 class Notice:
     """The learner's word to the actors, which the shards pass on.
 
-    A tick is one step of every environment of one actor. `ticks` is how many may be played in all, since the start.
+    A tick is one step of every environment of one actor, or where rounds are of episodes, one game.
+    `ticks` is how many may be played in all, since the start.
     """
 
     ticks: int = 0
@@ -114,6 +118,9 @@ class ReplayReader(Protocol):
 
     @property
     def stored(self) -> int: ...
+
+    @property
+    def games(self) -> int: ...
 
     def request(self, count: int, notice: Notice) -> None: ...
 

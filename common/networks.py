@@ -12,7 +12,8 @@ from qfleet.common.errors import UsageError
 from qfleet.common.kernels import product
 from qfleet.common.kernels.convolutions import FusedConvolutions
 from qfleet.common.kernels.floats import working_dtype
-from qfleet.common.layers import Convolution, Dense
+from qfleet.common.layers import Convolution, Dense, duel, scale_by_bounds, scale_by_range
+from qfleet.common.lookups import Table, Tiles
 from qfleet.common.pixels import Pixels
 from qfleet.common.task import ObservationSpace
 
@@ -30,11 +31,7 @@ class QHead(nn.Module):
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         with torch.autocast(features.device.type, enabled=False):
             out = self.linear(features.float())
-        return _duel(out[:, :1], out[:, 1:]) if self.dueling else out
-
-
-def _duel(value: torch.Tensor, advantages: torch.Tensor) -> torch.Tensor:
-    return value + advantages - advantages.mean(1, keepdim=True)
+        return duel(out[:, :1], out[:, 1:]) if self.dueling else out
 
 
 class Convolutions(nn.Module):
@@ -89,7 +86,7 @@ class Nature(nn.Module):
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         features = self.convolutions(observations)
         outputs = [stream(features) for stream in self.streams]
-        return _duel(*outputs) if len(outputs) == 2 else outputs[0]
+        return duel(*outputs) if len(outputs) == 2 else outputs[0]
 
 
 class Compact(nn.Module):
@@ -109,7 +106,8 @@ class Compact(nn.Module):
 
 
 class Mlp(nn.Module):
-    """Normalised dense layers. A discrete observation is one-hot; others are scaled by their range in the warm-up."""
+    """Normalised dense layers. A discrete observation is one-hot; others are scaled by their range in the warm-up,
+    or where that is none, by their bounds."""
 
     centre: torch.Tensor
     scale: torch.Tensor
@@ -122,8 +120,11 @@ class Mlp(nn.Module):
             raise UsageError(f"learner.network_kwargs.hidden = {hidden!r}: should list widths above 1, like [64, 64].")
         self.states = observation_space if isinstance(observation_space, Discrete) else None
         features = math.prod(observation_space.shape or ()) if self.states is None else int(self.states.n)
-        self.register_buffer("centre", torch.zeros(features))
-        self.register_buffer("scale", torch.ones(features))
+        centre, scale = torch.zeros(features), torch.ones(features)
+        if isinstance(observation_space, Box):
+            centre, scale, _ = scale_by_bounds(observation_space)
+        self.register_buffer("centre", centre)
+        self.register_buffer("scale", scale)
         self.layers = nn.Sequential()
         for width in hidden:
             self.layers.extend([nn.Linear(features, width), nn.LayerNorm(width), nn.ReLU(True)])
@@ -132,9 +133,7 @@ class Mlp(nn.Module):
 
     def calibrate(self, observations: torch.Tensor) -> None:
         if self.states is None:
-            low, high = observations.reshape(len(observations), -1).float().aminmax(dim=0)
-            self.centre.copy_((low + high) / 2)
-            self.scale.copy_(torch.where(high - low > 1e-6, 2 / (high - low), 1.0))
+            scale_by_range(observations, self.centre, self.scale)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         if self.states is None:
@@ -144,20 +143,20 @@ class Mlp(nn.Module):
         return self.head(self.layers(features))
 
 
-class Table(nn.Module):
-    """A Q-value for each state and action, from 0."""
-
-    def __init__(self, observation_space: ObservationSpace, actions: int, dueling: bool = False) -> None:
-        super().__init__()
-        if not isinstance(observation_space, Discrete):
-            raise UsageError(f"learner.network = 'table' needs discrete observations, not {observation_space}.")
-        self.first_state, self.dueling = int(observation_space.start), dueling
-        self.values = nn.Parameter(torch.zeros(int(observation_space.n), actions + dueling))
-
-    def forward(self, observations: torch.Tensor) -> torch.Tensor:
-        out = self.values.index_select(0, observations - self.first_state)
-        return _duel(out[:, :1], out[:, 1:]) if self.dueling else out
+def zero_output(network: nn.Module) -> None:
+    """Start from Q = 0: clear the built-in heads, or else the last linear layer that the network registers."""
+    modules = list(network.modules())
+    heads = [module.linear for module in modules if isinstance(module, QHead)]
+    for layer in heads or [module for module in modules if isinstance(module, nn.Linear)][-1:]:
+        for parameter in layer.parameters():
+            parameter.detach().zero_()
 
 
-NETWORKS: dict[str, type[nn.Module]] = {"compact": Compact, "nature": Nature, "mlp": Mlp, "table": Table}
+NETWORKS: dict[str, type[nn.Module]] = {
+    "compact": Compact,
+    "nature": Nature,
+    "mlp": Mlp,
+    "table": Table,
+    "tiles": Tiles,
+}
 IMAGE_NETWORKS = ("compact", "nature")

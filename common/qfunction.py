@@ -7,12 +7,16 @@ import torch
 from torch import nn
 
 from qfleet.common import usercode
-from qfleet.common.config import LearnerConfig
+from qfleet.common.config import Config, LearnerConfig
 from qfleet.common.errors import UsageError, unknown
 from qfleet.common.layers import store_in_bf16
+from qfleet.common.lookups import Lookup
 from qfleet.common.messages import Arrays
-from qfleet.common.networks import IMAGE_NETWORKS, NETWORKS
+from qfleet.common.networks import IMAGE_NETWORKS, NETWORKS, use_kernels
+from qfleet.common.regressors import AVERAGERS, RegressorQ, is_regressor
 from qfleet.common.task import Task, is_image
+
+_OTHER_NAMES = "Name your own as my_module:MyNet, or a scikit-learn regressor such as Ridge."
 
 
 class QFunction(Protocol):
@@ -28,7 +32,7 @@ def make_network(config: LearnerConfig, task: Task, seed: int = 0) -> nn.Module:
     if usercode.is_name(name):
         factory = usercode.resolve(name)
     elif name not in NETWORKS:
-        raise UsageError(f"{unknown('learner.network', name, NETWORKS)} Name your own as my_module:MyNet.")
+        raise UsageError(f"{unknown('learner.network', name, [*NETWORKS, *AVERAGERS])} {_OTHER_NAMES}")
     elif name in IMAGE_NETWORKS and not is_image(task.observations):
         raise UsageError(
             f"learner.network = {name!r} needs images, but the observations are {task.observations}. "
@@ -46,6 +50,8 @@ def make_network(config: LearnerConfig, task: Task, seed: int = 0) -> nn.Module:
         if any(map(nn.parameter.is_lazy, network.state_dict().values())):  # lazy layers take shape at their first call
             network.eval()(torch.from_numpy(np.array([task.observations.sample()], task.dtype)))
             network.train()
+    if isinstance(network, Lookup):
+        network.averaged = config.optimiser == "sgd"
     return network
 
 
@@ -80,3 +86,14 @@ class NetworkQ:
 
     def load(self, arrays: Arrays) -> None:
         self.network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+def make_q(config: Config, task: Task, for_speed: bool) -> QFunction:
+    """A Q-function to load weights into. One made `for_speed` uses the kernels and any bf16, and not plain fp32."""
+    if is_regressor(config.learner.network):
+        return RegressorQ(config.learner, task, config.seed)
+    network = make_network(config.learner, task)
+    bf16 = for_speed and uses_bf16(config.learner, torch.device("cpu"))
+    if for_speed:
+        use_kernels(network, bf16)
+    return NetworkQ(network, bf16)

@@ -1,5 +1,7 @@
 """Settings as users write them (TOML files, KEY=VALUE, dicts), flattened to dotted keys and checked."""
 
+import numbers
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,7 @@ from qfleet.common.config import Config, Section, parse_count
 from qfleet.common.errors import UsageError, unknown
 
 Settings = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 
 _SECTIONS = {name: field.default for name, field in Config.model_fields.items() if isinstance(field.default, Section)}
 KEYS = ["preset", "seed"] + [f"{name}.{key}" for name, part in _SECTIONS.items() for key in type(part).model_fields]
@@ -73,6 +76,11 @@ def read_file(path: Path) -> Settings:
         raise UsageError(f"Cannot read {path}: {error}") from None
 
 
+def read_any(source: Source) -> Settings:
+    source = source.model_dump() if isinstance(source, Config) else source
+    return flatten(source or {}) if isinstance(source, Mapping | None) else read_file(Path(source).expanduser())
+
+
 def parse_assignment(text: str) -> Settings:
     """KEY=VALUE, where the value is TOML, True or False, or else bare text."""
     key, equals, value = (part.strip() for part in text.partition("="))
@@ -119,6 +127,12 @@ def checked_count(name: str, value: Any, least: int = 1) -> int:
     if count < least:
         raise UsageError(f"{name} = {value!r}: should be at least {least}.")
     return count
+
+
+def checked_share(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise UsageError(f"{name} = {value!r}: should be from 0 to 1.")
+    return float(value)
 
 
 def to_toml(config: Config, exclude: Any = None) -> str:

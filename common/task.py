@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -14,12 +15,18 @@ def is_image(space: ObservationSpace) -> bool:
     return len(space.shape or ()) >= (2 if space.dtype == np.uint8 else 3)
 
 
+def folded(name: object) -> str:
+    """A column's name, as it is compared with others."""
+    return str(name).strip().casefold()
+
+
 @dataclass(frozen=True)
 class Task:
     """Observations as the Q-function sees them, and the actions that it chooses from.
 
     With `stack` above 1, an observation's first axis holds that many frames, oldest first.
-    Roles number actions from 0; the environment's own value is `first_action` more.
+    Roles number actions from 0; the environment's own value is `first_action` more. A task that comes from a table
+    has `action_values` in place of that, and names its `features`.
     """
 
     observations: ObservationSpace
@@ -28,6 +35,13 @@ class Task:
     stack: int = 1
     frames_per_step: int = 1
     images: bool = False
+    action_values: tuple[Any, ...] = ()
+    features: tuple[str, ...] = ()
+
+    @property
+    def own_actions(self) -> np.ndarray:
+        """What each action is called outside qfleet."""
+        return np.array(self.action_values) if self.action_values else self.first_action + np.arange(self.actions)
 
     @property
     def shape(self) -> tuple[int, ...]:

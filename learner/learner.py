@@ -1,10 +1,10 @@
 """The learner: samples the replay, updates Q, publishes weights and gives the actors credit."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from qfleet.common.config import Config
@@ -19,6 +19,7 @@ from qfleet.learner.device_pipeline import DevicePipeline
 from qfleet.learner.limiter import RateLimiter
 from qfleet.learner.pipeline import CpuPipeline, Pipeline
 from qfleet.learner.update import DqnUpdate, choose_device
+from qfleet.learner.work import Work
 
 _CALIBRATION_SAMPLES = 1024
 
@@ -39,9 +40,9 @@ class Learner:
         self._published: Published | None = None
         self._divergence: str | None = None
         self._warnings: list[str] = []
-        self._batches_requested = self._updates_done = 0
-        self._loss_sum = 0.0
-        self._q_sum: float | None = None
+        self._batches_requested = 0
+        self._work = Work()
+        self._last_step = math.inf
 
     def _make_pipeline(self, threaded: bool) -> Pipeline:
         config = self._config
@@ -110,22 +111,20 @@ class Learner:
 
     def _collect(self, wait: bool) -> None:
         for number, ids, figures in self._pipeline.results(wait):
-            if not np.isfinite(figures).all():
-                raise Diverged(f"the loss is not finite at update {number:,}")
+            self._work.add(figures)
             if number > self._acting.latest.updates:  # weights are good once a finite loss has come from them
                 self._last_good = self._acting.latest
             if self._prioritised:
                 self._replay.reprioritise(ids, figures[min(1, len(figures) - 1)])
-            means = figures.mean(1, dtype=np.float64).tolist()
-            self._updates_done = number
-            self._loss_sum += means[0]
-            if len(means) == 3:
-                self._q_sum = (self._q_sum or 0.0) + means[2]
 
     def _publish(self, wait: bool) -> None:
         if self._acting.end_refresh(wait):
             arrays, updates = self._acting.latest
             self._published = Published(updates, self._broadcast.put(arrays))
+
+    def expect(self, steps: int) -> None:
+        """Play has ended after this many steps. It is settled once they are stored and their updates made."""
+        self._last_step = steps
 
     def snapshot(self) -> Snapshot:
         """The weights to save while the run goes on, or after a divergence: the latest that are known to be good."""
@@ -137,7 +136,7 @@ class Learner:
             with self._stopping_on_divergence():
                 self._collect(wait=True)
                 # No loss has yet been computed from the last update's weights.
-                if self.update.updates and not self.update.gives_finite_values(self._some_observations):
+                if self.update.updates and not self.update.values(self._some_observations).isfinite().all():
                     raise Diverged(f"Q is not finite after update {self.update.updates:,}")
                 self._acting.end_refresh(wait=True)
                 if self.update.updates > self._acting.latest.updates:
@@ -150,15 +149,8 @@ class Learner:
         """Counters, and the warnings since the last report."""
         stored, warnings = self._replay.stored, self._warnings.copy()
         self._warnings.clear()
-        return {
-            "updates": self._updates_done,
-            "updates_owed": self._limiter.updates_due(stored) - self._updates_done,
-            "stored": stored,
-            "loss_sum": self._loss_sum,
-            "q_sum": self._q_sum,
-            "divergence": self._divergence,
-            "warnings": warnings,
-        }
+        settled = stored >= self._last_step and self._work.updates >= self._limiter.updates_due(stored)
+        return vars(self._work) | {"settled": settled, "divergence": self._divergence, "warnings": warnings}
 
     def close(self) -> None:
         self._pipeline.prefetcher.close()

@@ -12,6 +12,7 @@ from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError, unknown
 from qfleet.learner.batch import Batch
 
+Q = Callable[[torch.Tensor], torch.Tensor]
 # (online, target, batch) -> losses, or (losses, TD errors), or (losses, TD errors, Q-values); each is [batch].
 Loss = Callable[[nn.Module, nn.Module, Batch], Any]
 
@@ -22,7 +23,7 @@ _PENALTIES: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 
 @torch.no_grad()
-def bellman_target(online: nn.Module, target: nn.Module, batch: Batch, double: bool = False) -> torch.Tensor:
+def bellman_target(online: Q, target: Q, batch: Batch, double: bool = False) -> torch.Tensor:
     """[batch] n-step targets. With `double` (van Hasselt et al. 2016) the online network picks the next action."""
     later = target(batch.next_observations).float()
     chosen = (online(batch.next_observations) if double else later).argmax(1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Adam, and the RMSProp of the Nature paper, over torch's fused kernels.
+"""Adam, the RMSProp of the Nature paper and plain gradient descent, over torch's fused kernels.
 
 They keep all their state in tensors on the weights' device, so a step can be part of a CUDA graph. They do without
 `torch.optim`, which takes seconds to import and longer than a small network's kernels to call.
@@ -36,7 +36,7 @@ class Optimiser:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             torch._foreach_mul_(gradients, (self._config.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         self._steps += 1
-        (self._adam if self._config.optimiser == "adam" else self._rmsprop)(weights, gradients, means, squares)
+        getattr(self, f"_{self._config.optimiser}")(weights, gradients, means, squares)
         for weight in weights:
             weight.grad = None
 
@@ -76,6 +76,10 @@ class Optimiser:
         torch._foreach_clamp_min_(spreads, 0)  # rounding can take a steady gradient's variance below zero
         torch._foreach_add_(spreads, self._config.optimiser_epsilon)
         torch._foreach_sqrt_(spreads)
+        torch._foreach_div_(gradients, spreads)
+        self._sgd(weights, gradients)
+
+    def _sgd(self, weights: list[torch.Tensor], gradients: list[torch.Tensor], *_: list[torch.Tensor]) -> None:
         if self._config.weight_decay:
             torch._foreach_mul_(weights, 1 - self._config.learning_rate * self._config.weight_decay)
-        torch._foreach_addcdiv_(weights, gradients, spreads, -self._config.learning_rate)
+        torch._foreach_add_(weights, gradients, alpha=-self._config.learning_rate)

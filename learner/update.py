@@ -57,6 +57,9 @@ class DqnUpdate:
         self.target = copy.deepcopy(self.online).eval().requires_grad_(False)
         if self._bf16:
             store_in_bf16(self.target)
+        elif config.target_period_updates == 1 and not config.runs_users_code:
+            self.target = self.online  # a built-in network acts the same in training, so there is nothing to copy
+        self.parameter_names = [name for name, _ in self.online.named_parameters(remove_duplicate=False)]
         self._weights: list[torch.Tensor] = [weight for weight in self.online.parameters() if weight.requires_grad]
         self._optimiser = Optimiser(config, self._weights)
         self._aside: list[aside.TrainedAside] = []
@@ -86,7 +89,15 @@ class DqnUpdate:
             self._sync_target()
 
     def _sync_target(self) -> None:
-        self.target.load_state_dict(self.online.state_dict())
+        if self.target is not self.online:
+            self.target.load_state_dict(self.online.state_dict())
+
+    @torch.no_grad()
+    def restart_from(self, parameters: list[torch.Tensor]) -> None:
+        """Put these in the place of the online network's, and have the optimiser forget its past."""
+        torch._foreach_copy_(list(self.online.parameters()), parameters)
+        torch._foreach_zero_(self._optimiser.state())
+        self._sync_target()
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
@@ -95,11 +106,12 @@ class DqnUpdate:
         with torch.no_grad(), self._autocast():
             return self.target(observations)
 
-    def gives_finite_values(self, observations: torch.Tensor) -> bool:
+    def values(self, observations: torch.Tensor) -> torch.Tensor:
+        """The online network's Q-values, on the CPU."""
         with torch.no_grad(), self._autocast():
             values = self.online.eval()(observations.to(self.device, copy=True))
         self.online.train()
-        return bool(values.isfinite().all())
+        return values.detach().to("cpu", torch.float32, copy=True)
 
     def gradient_step(self, batch: Batch, target_values: torch.Tensor | None = None) -> torch.Tensor:
         """Train on a batch that is on the device. Returns [1 to 3, batch]: what the loss function did.

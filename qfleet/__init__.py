@@ -1,4 +1,4 @@
-"""Distributed deep Q-learning: `train` a run, `load` its agent and `evaluate` it."""
+"""Distributed deep Q-learning: `train` a run or `fit` one to a table, `load` its agent and `evaluate` it."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from qfleet.common.errors import RunFailed, UsageError
     from qfleet.learner.batch import Batch
     from qfleet.learner.losses import bellman_target
+    from qfleet.offline.collecting import collect
+    from qfleet.offline.fitting import fit
     from qfleet.results.evaluation import Evaluation, evaluate
     from qfleet.runs.folder import Run
     from qfleet.training import Interrupted, train
@@ -21,7 +23,9 @@ __all__ = [
     "RunFailed",
     "UsageError",
     "bellman_target",
+    "collect",
     "evaluate",
+    "fit",
     "load",
     "train",
 ]
@@ -32,6 +36,8 @@ _HOMES = {
     "common.errors": ("RunFailed", "UsageError"),
     "learner.batch": ("Batch",),
     "learner.losses": ("bellman_target",),
+    "offline.collecting": ("collect",),
+    "offline.fitting": ("fit",),
     "results.evaluation": ("Evaluation", "evaluate"),
     "runs.folder": ("Run",),
     "training": ("Interrupted", "train"),

@@ -1,7 +1,8 @@
 """A trained agent, loaded from its run folder. It needs no Ray and no GPU, and computes in fp32."""
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -12,11 +13,12 @@ from qfleet.actors import envs
 from qfleet.common import usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import UsageError
-from qfleet.common.qfunction import NetworkQ, make_network
+from qfleet.common.qfunction import NetworkQ, make_q
+from qfleet.common.task import Task, folded
 from qfleet.runs import weights
 from qfleet.runs.folder import Run
 
-_ROWS_AT_ONCE = 512
+_ROWS_AT_ONCE = {True: 512, False: 16_384}  # by whether they are images
 
 
 class Agent:
@@ -24,26 +26,28 @@ class Agent:
         self.run, self.config, self.task = run, config, saved.task
         self.steps, self.updates = saved.steps, saved.updates
         usercode.refuse_code_from(run.path, [config.learner.network])
-        self._q = NetworkQ(make_network(config.learner, saved.task))
+        self._q = make_q(config, saved.task, for_speed=False)
         try:
             self._q.load(saved.arrays)
-        except RuntimeError as error:
+        except (RuntimeError, KeyError, ValueError) as error:
             raise UsageError(f"The weights in {run.path} do not fit {config.learner.network}: {error}") from None
-        self.network = self._q.network
+        self.network = self._q.network if isinstance(self._q, NetworkQ) else None
+        self.actions: list[Any] = self.task.own_actions.tolist()  # in the order of the Q-values
 
     def q_values(self, observations: ArrayLike) -> np.ndarray:
         """float32 [batch, actions] for a batch of observations, or [actions] for one."""
         array = self._checked(observations)
         batch = array.reshape(-1, *self.task.shape)
         values = np.empty((len(batch), self.task.actions), np.float32)
-        for start in range(0, len(batch), _ROWS_AT_ONCE):
-            values[start : start + _ROWS_AT_ONCE] = self._q.q_values(batch[start : start + _ROWS_AT_ONCE])
+        rows = _ROWS_AT_ONCE[self.task.images]
+        for start in range(0, len(batch), rows):
+            values[start : start + rows] = self._q.q_values(batch[start : start + rows])
         return values[0] if array.shape == self.task.shape else values
 
     def act(self, observations: ArrayLike) -> Any:
-        """The greedy action, as the environment takes it: an int for one observation, an array for a batch."""
-        actions = self.q_values(observations).argmax(-1) + self.task.first_action
-        return actions if actions.ndim else int(actions)
+        """The greedy action, as the environment or table has it: a value for one observation, an array for a batch."""
+        actions = self.task.own_actions[self.q_values(observations).argmax(-1)]
+        return actions if actions.ndim else actions.item()
 
     def make_env(self, render_mode: str | None = None) -> gym.Env:
         """The environment, with exactly the preprocessing that the agent was trained with."""
@@ -51,10 +55,44 @@ class Agent:
         return envs.make_env(self.config.env, render_mode)
 
     def check_env_code(self) -> None:
-        usercode.refuse_code_from(self.run.path, [self.config.env.id, *(w.name for w in self.config.env.wrappers)])
+        if not self.config.env.id:
+            raise UsageError(f"{self.run.path} was fitted to a table, so it has no environment. Name one with --env.")
+        usercode.refuse_code_from(self.run.path, [self.config.env.id])
+        self.check_wrappers_code()
+
+    def check_wrappers_code(self) -> None:
+        usercode.refuse_code_from(self.run.path, [wrapper.name for wrapper in self.config.env.wrappers])
+
+    def q_values_in(self, task: Task) -> Callable[[np.ndarray], np.ndarray]:
+        """Q-values for the observations and actions of `task`. An action that the agent does not know is never best."""
+        theirs, shape = task.own_actions.tolist(), self.task.shape
+        alike = task.shape == shape or (self.task.features and math.prod(task.shape) == math.prod(shape))
+        known = set(self.actions) <= set(theirs) if self.task.action_values else self.actions == theirs
+        if not (alike and known):
+            raise UsageError(
+                f"{self.run.path} takes observations of shape {shape} and has the actions {self.actions!r:.80}, but "
+                f"this environment has {task.shape} and {theirs!r:.80}."
+            )
+        columns = [theirs.index(action) for action in self.actions]
+
+        def q_values(observations: np.ndarray) -> np.ndarray:
+            values = np.full((len(observations), task.actions), -np.inf, np.float32)
+            values[:, columns] = self.q_values(observations.reshape(-1, *shape))
+            return values
+
+        return q_values
+
+    def _by_name(self, table: Any) -> np.ndarray:
+        given = {folded(name): name for name in getattr(table, "columns", table)}
+        if missing := [name for name in self.task.features if folded(name) not in given]:
+            raise UsageError(f"The observations lack {', '.join(missing)}.")
+        columns = np.stack([np.asarray(table[given[folded(name)]]) for name in self.task.features], -1)
+        return columns if self.task.shape else columns[..., 0]
 
     def _checked(self, observations: ArrayLike) -> np.ndarray:
         task, space = self.task, self.task.observations
+        if task.features and (hasattr(observations, "columns") or isinstance(observations, Mapping)):
+            observations = self._by_name(observations)
         try:
             array = np.asarray(observations)
         except ValueError:

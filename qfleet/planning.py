@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
 
-from qfleet import sizing
+from qfleet import merging, sizing
 from qfleet.actors.envs import atari, make_envs, names
 from qfleet.common import presets, seeds, usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import UsageError, blame
 from qfleet.common.qfunction import make_network, to_arrays, uses_bf16
+from qfleet.common.regressors import RegressorQ, is_regressor
 from qfleet.common.settings import Settings, checked_count, to_config
 from qfleet.common.task import Task
 from qfleet.learner.batch import empty_batch
@@ -47,49 +47,36 @@ def make_plan(given: Settings, frames: float | str | None = None) -> Plan:
             given = given | {"budget.steps": math.ceil(checked_count("frames", frames) / frames_per_step)}
         with contextlib.closing(make_envs(env, 2, seeds.stream(0, "trial"))) as envs:
             task, observations = envs.task, envs.observations
-            config = _merge(preset or presets.load(_default_preset(task)), given).replace(env=env)
-            config, device = _with_device(config)
+            config = merging.merge(given.get("preset") or merging.default_preset(task), given, task, env.id).replace(
+                env=env
+            )
+            config, device = with_device(config, task)
             trial = sizing.try_out(config, envs)
     config = sizing.place(config, task, device.type == "cuda", trial.seconds_per_step)
     with Watchdog(config.runtime.timeout_seconds, "The network or the loss"), torch.random.fork_rng(devices=[]):
-        weights_bytes = _try_network_and_loss(config, task, observations)
+        weights_bytes = try_network_and_loss(config, task, observations)
     memory = sizing.check_memory(config, task, trial.bytes_per_step, weights_bytes)
     return Plan(config, task, device, uses_bf16(config.learner, device), memory, _warnings(config))
 
 
-def _default_preset(task: Task) -> str:
-    return "fast" if task.images else "tabular" if isinstance(task.observations, Discrete) else "control"
-
-
-def _merge(preset: Settings, given: Settings) -> Config:
-    preset = dict(preset)
-    if "budget.minutes" in given or "budget.episodes" in given:
-        del preset["budget.steps"]  # the default budget is for runs that have no other sure end
-    for choice, options in (("network", ["dueling"]), ("loss", ["double", "advantage"])):
-        if usercode.is_name(str(given.get(f"learner.{choice}", ""))):
-            for key in (f"learner.{option}" for option in options):
-                preset.pop(key, None)
-                if given.get(key):
-                    raise UsageError(
-                        f"{key} is a setting of the built-in {choice}, and would do nothing to your own "
-                        f"learner.{choice}. Turn it off, and write it into yours."
-                    )
-    return to_config(preset | given)
-
-
-def _with_device(config: Config) -> tuple[Config, torch.device]:
+def with_device(config: Config, task: Task) -> tuple[Config, torch.device]:
     name, gpus = config.learner.device, config.learner.gpus
     if (gpus and name == "cpu") or (gpus == 0 and name.startswith("cuda")):
         raise UsageError(f"learner.gpus = {gpus:g} contradicts learner.device = {name!r}.")
     if gpus and not torch.cuda.is_available():
         raise UsageError(f"learner.gpus asks for {gpus:g} CUDA GPU, and 0 are available here.")
-    name = "cpu" if gpus == 0 else name
+    too_small = name == "auto" and not gpus and config.rounds.on and not task.images  # to gain from a GPU
+    name = "cpu" if gpus == 0 or too_small else name
     return config.replace(learner=config.learner.replace(device=name)), choose_device(name)
 
 
-def _try_network_and_loss(config: Config, task: Task, observations: np.ndarray) -> int:
+def try_network_and_loss(config: Config, task: Task, observations: np.ndarray) -> int:
     """Make the network, and check that users' code keeps to its contract. Returns the size of the weights."""
     learner = config.learner
+    if is_regressor(learner.network):
+        with blame("The regressor"):
+            RegressorQ(learner, task)
+        return sizing.regressor_bytes(config, task)
     batch = empty_batch(task, _TRIAL_BATCH)
     batch.observations[:] = batch.next_observations[:] = torch.from_numpy(observations[:1])
     batch.weights.fill_(1)
@@ -120,13 +107,17 @@ def _try_network_and_loss(config: Config, task: Task, observations: np.ndarray) 
 
 def _warnings(config: Config) -> list[str]:
     warnings, replay = [], config.replay
-    first_update = replay.min_size + math.ceil(config.learner.batch_size / replay.ratio)
+    first_update = replay.min_size + (0 if config.rounds.on else math.ceil(config.learner.batch_size / replay.ratio))
     if config.budget.steps and config.budget.steps < first_update:
         warnings.append(
             f"Nothing will be learnt: the budget is {config.budget.steps:,} steps, and with replay.min_size = "
             f"{replay.min_size:,} the first update comes after {first_update:,}."
         )
-    if window_steps(config) > replay.capacity / 4:
+    if (config.rounds.steps or 0) > replay.capacity:
+        warnings.append(
+            f"A round has {config.rounds.steps:,} steps, but replay.capacity keeps only {replay.capacity:,} of them."
+        )
+    if not config.rounds.on and window_steps(config) > replay.capacity / 4:
         warnings.append(
             f"Up to {window_steps(config):,} steps can be in flight, against a replay.capacity of "
             f"{replay.capacity:,}. Raise it, or use fewer actors or environments."

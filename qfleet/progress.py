@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import sys
 
+from qfleet.common.config import Config
+from qfleet.common.regressors import is_regressor
 from qfleet.planning import Plan
 from qfleet.runs.folder import Run
 from qfleet.runtime.tally import Metrics
@@ -18,6 +20,13 @@ def clock(seconds: float | None) -> str:
 
 def _counted(count: int | None, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_fits(config: Config) -> str:
+    rounds, network = config.rounds, config.learner.network
+    steps = "" if is_regressor(network) else f" with {_counted(rounds.updates, 'gradient step')} each"
+    fits = f"{'up to ' if rounds.tolerance else ''}{_counted(rounds.fits, 'fit')}"
+    return f"{fits} of {network}{steps}{', from Q = 0' if rounds.reset else ''}"
 
 
 class Progress:
@@ -45,6 +54,10 @@ class Progress:
             f"(about {format_bytes(plan.memory.replay_bytes)} in all), learner on {plan.device} in "
             f"{'bf16' if plan.bf16 else 'fp32'}"
         )
+        if config.rounds.on:
+            rounds = config.rounds
+            played = _counted(rounds.episodes, "episode") if rounds.episodes else _counted(rounds.steps, "step")
+            self.say(f"Each round: {played}, then {describe_fits(config)}")
         self.say("Until " + " or ".join(f"{name} {limit:,.10g}" for name, limit in budget.items()))
         self.say(f"Run folder: {run.path}")
         for warning in plan.warnings:
@@ -65,6 +78,7 @@ class Progress:
             "updates/s": f"{metrics['updates_per_second']:,.0f}",
             "replay": f"{metrics['replay_size'] / replay.capacity:.0%}",
             "waiting": "learner (warm-up)" if warming_up else f"{side} {share:.0%}" if share >= 0.05 else "neither",
+            **({} if metrics.get("q_change") is None else {"Q change": f"{metrics['q_change']:.2g}"}),
             "left": at_most + clock(metrics["seconds_left"]),
         }
 

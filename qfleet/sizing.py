@@ -29,6 +29,7 @@ _TRIAL_TICKS = {False: 5, True: 96}
 _SECONDS_PER_SAMPLE = {False: 8e-6, True: 75e-6}  # roughly, for the default network on one core
 _BUSIER_LATER = 1.25  # a trained agent's frames compress less well than a random one's
 _CHUNK_OVERHEAD_BYTES = 64
+_SAMPLE_INDEX_BYTES = 42
 
 
 class Memory(NamedTuple):
@@ -53,6 +54,7 @@ def place(config: Config, task: Task, on_gpu: bool, seconds_per_step: float) -> 
         usual = 1 if not task.images else cores - decoders - 2 if on_gpu else cores // 4
         to_keep_up = round(seconds_per_step / (config.replay.ratio * _SECONDS_PER_SAMPLE[task.images]))
         actors = 1 if in_process else max(1, usual, min(to_keep_up, cores))
+        actors = min(actors, config.rounds.episodes or config.rounds.steps or actors)
         while actors > 1 and window_steps(_with_actors(config, actors)) > config.replay.capacity / 8:
             actors -= 1
     shards = config.replay.shards or (1 if in_process else max(2, actors // 4))
@@ -96,13 +98,25 @@ def try_out(config: Config, envs: Envs) -> Trial:
     return Trial(size, float(np.median(seconds)))
 
 
+def _most_stored(config: Config) -> int:
+    return min(config.replay.capacity, config.budget.steps or config.replay.capacity)
+
+
+def regressor_bytes(config: Config, task: Task) -> int:
+    """Roughly the most that a regressor's arrays take: the data itself, or a forest."""
+    rows = _most_stored(config)
+    return max(rows * (task.frame_bytes * task.stack + 16), min(rows * 2400, task.actions * 16 * _MB))
+
+
 def check_memory(config: Config, task: Task, bytes_per_step: float, weights_bytes: int) -> Memory:
     """Estimate the run's memory, and refuse a run that cannot fit."""
     replay, learner, actors = config.replay, config.learner, config.actors.count or 1
     # The index is made whole at the start; chunks come only as steps are played.
     index_bytes = replay.capacity * (ChunkStore.INDEX_BYTES + (SumTree.SLOT_BYTES if replay.priority_exponent else 0))
-    replay_bytes = int(index_bytes + min(replay.capacity, config.budget.steps or replay.capacity) * bytes_per_step)
+    replay_bytes = int(index_bytes + _most_stored(config) * bytes_per_step)
     request_bytes = learner.prefetch_batches * learner.batch_size * replay.chunk_steps * bytes_per_step
+    if config.rounds.on:  # a round's update may take all the data
+        request_bytes = _most_stored(config) * (bytes_per_step + _SAMPLE_INDEX_BYTES)
     store_bytes = int(200 * _MB + 12 * weights_bytes + 3 * request_bytes + window_steps(config) * bytes_per_step)
     other_bytes = (
         (8 + actors) * weights_bytes
@@ -122,6 +136,21 @@ def check_memory(config: Config, task: Task, bytes_per_step: float, weights_byte
             f"is available. Lower {remedy}."
         )
     return Memory(replay_bytes, store_bytes)
+
+
+def check_fit_memory(config: Config, task: Task, rows: int) -> None:
+    """Beyond the table itself, a fit keeps copies of it, and for each action the leaves or neighbours of every row."""
+    kwargs = config.learner.network_kwargs
+    per_action = {
+        "trees": 2 * (kwargs.get("trees") or 50),
+        "neighbours": 12 * (kwargs.get("neighbours") or rows**0.5 / 20),
+    }
+    needed = rows * (8 * task.frame_bytes + (task.actions + 2) * (32 + per_action.get(config.learner.network, 0)))
+    if needed > (available := usable_memory_bytes()):
+        raise UsageError(
+            f"The fit cannot fit in memory: {rows:,} rows with {task.actions:,} actions need about "
+            f"{format_bytes(needed)}, but {format_bytes(available)} is available. Use fewer rows, or a smaller model."
+        )
 
 
 def format_bytes(count: float) -> str:

@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 
-from qfleet.common.config import Config
 from qfleet.common.errors import UsageError, blame
 from qfleet.common.hardware import usable_cores
-from qfleet.common.settings import Settings, flatten, read_file
+from qfleet.common.settings import Settings, Source, flatten, read_any
 from qfleet.planning import Plan, make_plan
 from qfleet.progress import Progress
 from qfleet.runs import folder
@@ -37,7 +36,7 @@ def train(
     env: Code | None = None,
     *,
     preset: str | None = None,
-    config: str | os.PathLike[str] | Mapping[str, Any] | Config | None = None,
+    config: Source = None,
     settings: Mapping[str, Any] | None = None,
     network: Code | None = None,
     loss: Code | None = None,
@@ -80,8 +79,7 @@ def train(
         "budget": {"steps": steps, "episodes": episodes, "minutes": minutes, "target_score": target_score},
         "runtime.in_process": in_process,
     }
-    config = config.model_dump() if isinstance(config, Config) else config
-    base = flatten(config or {}) if isinstance(config, Mapping | None) else read_file(Path(config).expanduser())
+    base = read_any(config)
     path = None if run is None else Path(run).expanduser()
     if path:
         folder.check_free(path)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qfleet.common.messages import Chunk, Grant, Notice, Port, Published, Reply, Samples
+from qfleet.common.messages import EVERYTHING, Chunk, Grant, Notice, Port, Published, Reply, Samples
 from qfleet.replay_server.shard import ShardStatus
 
 
@@ -46,6 +46,7 @@ class Reader:
         self._statuses = [ShardStatus()] * len(shards)
         self._shares = np.zeros(len(shards))
         self._replies: list[Reply] = []
+        self._shuffled = True
         self._ids = [np.empty((0, 3), np.int64)]
         self._errors = [np.empty(0, np.float32)]
         self._weights_sent: Published | None = None
@@ -59,6 +60,11 @@ class Reader:
         """Steps inserted since the start, evicted or not, as last reported."""
         return sum(status.inserted for status in self._statuses)
 
+    @property
+    def games(self) -> int:
+        """Likewise, the games whose last steps were inserted."""
+        return sum(status.games for status in self._statuses)
+
     def reprioritise(self, ids: np.ndarray, errors: np.ndarray) -> None:
         """Queue new TD errors, which go with the next request."""
         self._ids.append(ids)
@@ -69,8 +75,8 @@ class Reader:
         masses = np.array([status.mass for status in self._statuses], np.float64)
         self._shares = masses / masses.sum() if count else np.zeros_like(masses)
         holding = np.flatnonzero(self._shares)  # an empty shard is never asked, not even through rounding
-        counts = np.zeros(len(masses), np.int64)
-        if count:
+        counts, self._shuffled = np.full(len(masses), min(count, 0)), count != EVERYTHING
+        if count > 0:
             counts[holding] = self._rng.multinomial(count, self._shares[holding])
         ids, errors = np.concatenate(self._ids), np.concatenate(self._errors)
         del self._ids[1:], self._errors[1:]
@@ -99,4 +105,4 @@ class Reader:
             np.concatenate([part.ids for part, _ in parts]),
             np.concatenate([part.probabilities * share for part, share in parts]),
         )
-        return merged[self._rng.permutation(len(merged))]
+        return merged[self._rng.permutation(len(merged))] if self._shuffled else merged

@@ -7,7 +7,7 @@ import numpy as np
 
 from qfleet.common import seeds
 from qfleet.common.config import ReplayConfig
-from qfleet.common.messages import Chunk, Grant, Notice, Samples
+from qfleet.common.messages import EVERYTHING, Chunk, Grant, Notice, Samples
 from qfleet.replay_server import priorities
 from qfleet.replay_server.store import ChunkStore
 
@@ -16,6 +16,7 @@ class ShardStatus(NamedTuple):
     inserted: int = 0
     mass: float = 0.0
     largest_priority: float = 1.0
+    games: int = 0
 
 
 def _share(total: int, index: int, shards: int, lot: int = 1) -> int:
@@ -35,12 +36,13 @@ class Shard:
         self._tree = priorities.SumTree(self._store.capacity) if config.priority_exponent else None
         self._largest_priority = 1.0
         self._notice = Notice()
-        self._granted_ticks = self._dropped_updates = 0
+        self._granted_ticks = self._dropped_updates = self._games = 0
 
     def insert(self, chunks: list[Chunk], ticks_wanted: int, weights_version: int) -> Grant:
         """An actor's call."""
         if chunks:
             slots = self._store.add(chunks)
+            self._games += sum(chunk.ends_game for chunk in chunks)
             if self._tree:
                 self._tree.set(slots, np.concatenate([self._first_priorities(c) for c in chunks])[-len(slots) :])
         allowed = _share(self._notice.ticks, self._index, self._shards, self._grant_ticks)
@@ -67,18 +69,22 @@ class Shard:
             self._largest_priority = float(values.max(initial=self._largest_priority))
             self._dropped_updates += int((~live).sum())
         mass = self._tree.total if self._tree else len(self._store)
-        return self._sample(count) if count else None, ShardStatus(self._store.inserted, mass, self._largest_priority)
+        status = ShardStatus(self._store.inserted, mass, self._largest_priority, self._games)
+        return self._sample(count) if count and mass else None, status
 
     def _sample(self, count: int) -> Samples:
-        if self._tree:
-            slots = self._tree.find((np.arange(count) + self._rng.random(count)) * (self._tree.total / count))
-            probabilities = self._tree[slots] / self._tree.total
+        if count == EVERYTHING:
+            slots, gathered = self._store.gather_all()
         else:
-            slots = self._rng.integers(len(self._store), size=count)
-            probabilities = np.full(count, 1 / len(self._store))
-        ids = np.empty((count, 3), np.int64)
+            if self._tree:
+                slots = self._tree.find((np.arange(count) + self._rng.random(count)) * (self._tree.total / count))
+            else:
+                slots = self._rng.integers(len(self._store), size=count)
+            gathered = self._store.gather(slots)
+        chances = self._tree[slots] / self._tree.total if self._tree else np.full(len(slots), 1 / len(self._store))
+        ids = np.empty((len(slots), 3), np.int64)
         ids[:, 0], ids[:, 1], ids[:, 2] = self._index, self._incarnation, self._store.serials(slots)
-        return Samples(*self._store.gather(slots), ids, probabilities)
+        return Samples(*gathered, ids, chances)
 
     def report(self) -> dict[str, Any]:
         size = len(self._store)

@@ -52,6 +52,15 @@ class ChunkStore:
         sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
         return np.frombuffer(b"".join(chunks), np.uint8), np.cumsum(sizes) - sizes, self._positions[slots]
 
+    def gather_all(self) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Every slot, oldest first, and what `gather` gives for them, but with each chunk only once."""
+        slots = np.arange(self.inserted - len(self), self.inserted) % self.capacity
+        positions = self._positions[slots]
+        begins = positions == 0
+        begins[0] = True
+        data, starts, _ = self.gather(slots[begins])
+        return slots, (data, starts[np.cumsum(begins) - 1], positions)
+
     def serials(self, slots: np.ndarray) -> np.ndarray:
         newest = self.inserted - 1
         return newest - (newest - slots) % self.capacity

@@ -5,6 +5,7 @@ import re
 import gymnasium as gym
 from ale_py import roms
 
+from qfleet.actors.envs import bundled
 from qfleet.actors.envs.atari import GAME_CAP_STEPS, STACK
 from qfleet.common import usercode
 from qfleet.common.config import EnvConfig
@@ -50,6 +51,7 @@ def resolve(config: EnvConfig, default_protocol: str | None = None) -> EnvConfig
     """Check the id, and fill in what depends on it. Resolving twice changes nothing."""
     if not config.id:
         raise UsageError("Name an environment, such as pong or CartPole-v1.")
+    config = config.replace(id=bundled.spelt_as_registered(config.id))
     atari = _parse_atari(config.id)
     return _resolve_atari(config, *atari, default_protocol) if atari else _resolve_gymnasium(config)
 

@@ -6,13 +6,14 @@ import json
 import shlex
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import qfleet
+from qfleet.cli import options as o
+from qfleet.cli import tables
 from qfleet.common.errors import RunFailed, UsageError
 
 app = typer.Typer(
@@ -32,23 +33,16 @@ _ENDINGS = {
 }
 
 
-def _find_users_modules() -> None:
-    """Users' modules may lie in the working folder. It comes last, so that nothing there can replace a library."""
-    sys.path.append(str(Path.cwd()))
-
-
 @app.command()
 def train(
     env: Annotated[
-        str | None, Argument(help="An Atari game (pong), a Gymnasium id (CartPole-v1) or my_module:make_env.")
+        str | None, Argument(help="An Atari game, keepaway, car_on_hill, a Gymnasium id or my_module:make_env.")
     ] = None,
-    preset: Annotated[str | None, Option(metavar="NAME", help="See `qfleet presets`.")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML, over the preset's.")] = None,
-    assignments: Annotated[
-        list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over the file's. Repeatable.")
-    ] = None,
-    run: Annotated[Path | None, Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="Default: 0.")] = None,
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    assignments: o.Assignments = None,
+    run: o.NewRun = None,
+    seed: o.Seed = None,
     steps: Annotated[str | None, Option(metavar="N", help="Stop after this many steps, such as 50k or 10M.")] = None,
     frames: Annotated[str | None, Option(metavar="N", help="The same in frames: 4 a step on Atari.")] = None,
     episodes: Annotated[str | None, Option(metavar="N", help="Stop after this many games.")] = None,
@@ -65,10 +59,9 @@ def train(
     from rich.console import Console
 
     from qfleet.cli.live import LiveProgress
-    from qfleet.common.settings import parse_assignment
 
-    settings = {key: value for text in assignments or () for key, value in parse_assignment(text).items()}
-    _find_users_modules()
+    settings = o.settings_of(assignments)
+    o.find_users_modules()
     console = Console(stderr=True)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever users' code prints is not a result
@@ -111,9 +104,10 @@ def _summarise(run: "qfleet.Run") -> None:
         f"({last['frames']:,} frames), {last['updates']:,} updates, {last['episodes']:,} games."
     )
     if last["score"] is not None:
+        level = "temperature" if "temperature" in last else "epsilon"
         print(
             f"Training score {last['score']:,.2f}, the mean of the last {min(last['episodes'], SCORE_GAMES)} games "
-            f"(preset {config.preset}, protocol {config.env.protocol or 'none'}, epsilon {last['epsilon']:.3g}, "
+            f"(preset {config.preset}, protocol {config.env.protocol or 'none'}, {level} {last[level]:.3g}, "
             f"{f'cap {config.env.max_steps:,} steps' if config.env.max_steps else 'no cap'})."
         )
     print(f"Weights saved. To evaluate them: qfleet eval {shlex.quote(str(run.path))}")
@@ -121,25 +115,22 @@ def _summarise(run: "qfleet.Run") -> None:
 
 @app.command("eval")
 def evaluate(
-    run: Annotated[Path, Argument(help="A run folder.")],
+    run: o.RunFolder,
     episodes: Annotated[str, Option(metavar="N", help="Games to play.")] = "30",
     protocol: Annotated[
         str | None, Option(metavar="NAME", help="On Atari: noop, sticky or nature. Default: the run's.")
     ] = None,
     epsilon: Annotated[float | None, Option(metavar="E", help="Default: 0.001, or 0.05 under nature.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed plays the same games.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    env: Annotated[str | None, Option("--env", metavar="ENV", help="Where to play. Default: where it trained.")] = None,
+    as_json: o.AsJson = False,
 ) -> None:
     """Play whole games with a run's last weights."""
-    if not Path.cwd().is_relative_to(run.expanduser().resolve()):  # code is never imported from a run folder
-        _find_users_modules()
-
-    def count(done: int, total: int) -> None:
-        if sys.stderr.isatty():
-            print(f"\r{done} of {total} games", end="\r\033[K" if done == total else "", file=sys.stderr, flush=True)
-
+    o.find_users_modules(run)
     with contextlib.redirect_stdout(sys.stderr):
-        result = qfleet.evaluate(run, episodes=episodes, protocol=protocol, epsilon=epsilon, seed=seed, on_game=count)
+        result = qfleet.evaluate(
+            run, episodes=episodes, protocol=protocol, epsilon=epsilon, env=env, seed=seed, on_game=o.count_games
+        )
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
         return
@@ -152,21 +143,23 @@ def evaluate(
     )
 
 
+app.command()(tables.collect)
+app.command()(tables.fit)
+
+
 @app.command()
 def presets(
     name: Annotated[str | None, Argument(help="Print this preset as TOML that --config takes.")] = None,
 ) -> None:
     """List the presets, or print one."""
-    from qfleet.common import presets, settings
+    from qfleet.common import presets
 
     descriptions = presets.descriptions()
     if name is None:
         for preset, description in descriptions.items():
-            print(f"{preset:10}{description}")
+            print(f"{preset:14}{description}")
         return
-    config = settings.to_config(presets.load(name))
-    not_the_presets: dict[str, Any] = {"seed": True, "runtime": True, "checkpoint": True, "env": {"id"}}
-    print(f"# {descriptions[name]}\n{settings.to_toml(config, exclude=not_the_presets)}", end="")
+    print(presets.printed(name), end="")
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ from qfleet.runs.files import write_atomically
 if TYPE_CHECKING:
     import polars
 
-_PACKAGES = ("qfleet", "torch", "ray", "numpy", "numba", "gymnasium", "ale-py")
+_PACKAGES = ("qfleet", "torch", "ray", "numpy", "numba", "gymnasium", "ale-py", "scikit-learn")
 
 
 class Run:
@@ -29,6 +29,7 @@ class Run:
         self.config_path = self.path / "config.toml"
         self.metrics_path = self.path / "metrics.jsonl"
         self.episodes_path = self.path / "episodes.jsonl"
+        self.fits_path = self.path / "fits.jsonl"
         self.status_path = self.path / "status.json"
         self.weights_path = self.path / "checkpoints" / "weights.safetensors"
         if not self.config_path.is_file():
@@ -53,6 +54,18 @@ class Run:
     def episodes(self) -> "polars.DataFrame":
         """A row for each whole training game."""
         return _read_table(self.episodes_path, ["seconds", "steps", "actor", "score", "length", "truncated"])
+
+    @property
+    def fits(self) -> "polars.DataFrame":
+        """For the batch methods, the change in Q from fit to fit."""
+        return _read_table(self.fits_path, ["round", "fit", "q_change", "largest_q", "converged"])
+
+    @property
+    def fit_report(self) -> dict[str, Any]:
+        """For a run made by `fit`, how far it can be trusted."""
+        if "report" not in self.status:
+            raise UsageError(f"{self.path} has no report: it is not a finished run of `fit`.")
+        return self.status["report"]
 
     @property
     def status(self) -> dict[str, Any]:
@@ -102,7 +115,7 @@ def create(path: Path | None, config: Config, hardware: dict[str, Any]) -> Run:
     """Claim `path`, or a new folder under ./runs, and record what is about to run."""
     text = settings.to_toml(config)
     try:
-        path = path or _fresh_folder(config.env.id)
+        path = path or _fresh_folder(config.env.id or "fit")
         path.mkdir(parents=True, exist_ok=True)
         with (path / "config.toml").open("x", encoding="utf-8") as file:  # of two racing runs, one wins
             file.write(text)

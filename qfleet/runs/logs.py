@@ -1,8 +1,8 @@
-"""Appends to a run's metrics.jsonl, episodes.jsonl and tensorboard/."""
+"""Appends to a run's metrics.jsonl, episodes.jsonl, fits.jsonl and tensorboard/."""
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -20,6 +20,7 @@ def _append(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
 class Logs:
     def __init__(self, run: Run) -> None:
         self._metrics, self._episodes = run.metrics_path.open("a"), run.episodes_path.open("a")
+        self._fits_path = run.fits_path
         events = run.path / "tensorboard" / f"events.out.tfevents.{int(time.time())}.qfleet"
         events.parent.mkdir(exist_ok=True)
         self._events = RecordWriter(events.open("ab"))
@@ -37,6 +38,11 @@ class Logs:
     def add_episodes(self, episodes: list[dict[str, Any]]) -> None:
         if episodes:
             _append(self._episodes, episodes)
+
+    def add_fits(self, fits: Sequence[dict[str, Any]]) -> None:
+        if fits:
+            with self._fits_path.open("a") as file:
+                _append(file, fits)
 
     def close(self) -> None:
         for file in (self._metrics, self._episodes, self._events):

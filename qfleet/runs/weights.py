@@ -6,6 +6,7 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 from gymnasium.spaces import Box, Discrete
@@ -15,7 +16,7 @@ from qfleet.common.messages import Arrays
 from qfleet.common.task import ObservationSpace, Task
 from qfleet.runs.files import write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _NETWORK = "network/"
 
 
@@ -32,7 +33,7 @@ def _checksum(tensors: Arrays) -> int:
 
 def save(path: Path, weights: Weights) -> None:
     task, space = weights.task, weights.task.observations
-    tensors = {_NETWORK + name: array for name, array in weights.arrays.items()}
+    tensors = {_NETWORK + name: np.asarray(array, order="C") for name, array in weights.arrays.items()}
     facts = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
     if isinstance(space, Discrete):
         facts["observations"] = {"n": int(space.n), "start": int(space.start)}
@@ -61,4 +62,5 @@ def load(path: Path) -> Weights:
     else:
         space = Box(tensors["observations/low"], tensors["observations/high"], dtype=tensors["observations/low"].dtype)
     arrays = {name.removeprefix(_NETWORK): array for name, array in tensors.items() if name.startswith(_NETWORK)}
-    return Weights(arrays, Task(**header["task"] | {"observations": space}), header["steps"], header["updates"])
+    facts: Any = {name: tuple(fact) if isinstance(fact, list) else fact for name, fact in header["task"].items()}
+    return Weights(arrays, Task(**facts | {"observations": space}), header["steps"], header["updates"])

@@ -84,10 +84,10 @@ class InProcess:
             host.turn()
         return self.halt()
 
-    def call(self, part: Part, method: str) -> Any:
+    def call(self, part: Part, method: str, *args: Any) -> Any:
         self._watchdog.watch(part)
         try:
-            return self.hosts[part].call(method)
+            return self.hosts[part].call(method, *args)
         finally:
             self._watchdog.watch(None)
 

@@ -172,8 +172,8 @@ class OnRay:
         reports, self._reports = self._reports, []
         return reports
 
-    def call(self, part: Part, method: str) -> Any:
-        reply = RayPort(part, self._handles[part]).call(method)
+    def call(self, part: Part, method: str, *args: Any) -> Any:
+        reply = RayPort(part, self._handles[part]).call(method, *args)
         given_up = self._silent_seconds[part] > self._config.runtime.timeout_seconds
         limit = _WAIT_SECONDS if given_up else self._config.runtime.timeout_seconds
         return self._await(part, reply, limit, self._pump)

@@ -44,24 +44,24 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
     import torch
 
     from qfleet.actors.actor import Actor
-    from qfleet.common.networks import use_kernels
-    from qfleet.common.qfunction import NetworkQ, make_network, uses_bf16
+    from qfleet.common.qfunction import make_network, make_q
     from qfleet.learner.learner import Learner
+    from qfleet.learner.rounds import RoundLearner
     from qfleet.learner.update import choose_device
 
-    rng = seeds.stream(config.seed, "learner")
-    network = make_network(config.learner, task, int(rng.integers(2**63)))
     own_process = not config.runtime.in_process
     if part.role == "actor":
         if own_process:
             torch.set_num_threads(max(1, int(config.actors.cpus)))
-        bf16 = uses_bf16(config.learner, torch.device("cpu"))
-        use_kernels(network, bf16)
-        q = NetworkQ(network, bf16)
-        return Actor(config, part.number, q, Writer(shards, part.number), broadcast)
+        return Actor(config, part.number, make_q(config, task, for_speed=True), Writer(shards, part.number), broadcast)
+    rng = seeds.stream(config.seed, "learner")
+    network_seed, dropout_seed = int(rng.integers(2**63)), int(rng.integers(2**63))
     torch.set_num_threads(config.learner.threads or 1)
     on_gpu = choose_device(config.learner.device).type == "cuda"
-    (torch if on_gpu else torch.default_generator).manual_seed(int(rng.integers(2**63)))  # for dropout and the like
+    (torch if on_gpu else torch.default_generator).manual_seed(dropout_seed)
+    if config.rounds.on:
+        return RoundLearner(config, task, Reader(shards, rng), broadcast)
+    network = make_network(config.learner, task, network_seed)
     return Learner(config, task, network, Reader(shards, rng), broadcast, threaded=own_process)
 
 

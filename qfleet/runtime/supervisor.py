@@ -8,6 +8,7 @@ from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed
 from qfleet.common.messages import Arrays
 from qfleet.common.task import Task
+from qfleet.learner.batch_update import diverged
 from qfleet.runs import weights
 from qfleet.runs.folder import Run
 from qfleet.runs.logs import Logs
@@ -34,7 +35,7 @@ class Supervisor:
         self._stop, self._on_metrics, self._on_warning, self._began = stop, on_metrics, on_warning, began
         self._tally = Tally(config, task)
         self._logs = Logs(run)
-        self._flushed = False
+        self._draining: str | None = None  # the limit that has ended play
         self.metrics: Metrics = {}
 
     @property
@@ -72,27 +73,25 @@ class Supervisor:
         budget, tally = self._config.budget, self._tally
         if tally.learner.get("divergence"):
             return "divergence"  # which `_finish` raises
-        if tally.game_limit:
+        if tally.game_limit and not (tally.game_limit == "episodes" and self._config.rounds.on):
             return tally.game_limit
         if self._stop.received:
             return self._stop.received.name
         if budget.minutes and self._seconds >= 60 * budget.minutes:
             return "minutes"
-        if budget.steps and tally.steps >= budget.steps:
-            # The limiter has stopped play. The run ends once every step is stored and its updates are made.
-            if not self._flushed:
-                self._flushed = True
-                for part in parts_of(self._config):
-                    if part.role == "actor":
-                        self._transport.call(part, "flush")
-            if tally.learner.get("stored") == tally.steps and not tally.learner["updates_owed"]:
-                return "steps"
-        return None
+        if not self._draining and (tally.game_limit or (budget.steps and tally.steps >= budget.steps)):
+            # The run ends once every step is stored and learnt from.
+            self._draining = tally.game_limit or "steps"
+            actors = [part for part in parts_of(self._config) if part.role == "actor"]
+            self._transport.call(LEARNER, "expect", sum(self._transport.call(actor, "retire") for actor in actors))
+        return self._draining if tally.learner.get("settled") else None
 
     def _take(self, reports: list[Report]) -> None:
         self._logs.add_episodes(self._tally.add(reports, self._seconds))
-        for warning in (warning for report in reports for warning in report.facts.get("warnings", ())):
-            self._on_warning(warning)
+        for report in reports:
+            self._logs.add_fits(report.facts.get("fits", ()))
+            for warning in report.facts.get("warnings", ()):
+                self._on_warning(warning)
 
     def _record(self) -> None:
         self.metrics = self._tally.metrics(self._seconds)
@@ -112,7 +111,4 @@ class Supervisor:
             self._logs.add_episodes(episodes)
             self._record()
         if divergence:
-            raise RunFailed(
-                f"The learner diverged: {divergence}. The last good weights are kept. "
-                "Try a lower learner.learning_rate, or smaller rewards."
-            )
+            raise diverged(self._config, divergence)

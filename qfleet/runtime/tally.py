@@ -21,6 +21,7 @@ class Tally:
         self._scores: deque[float] = deque(maxlen=SCORE_GAMES)
         self._totals_before: dict[str, Any] = {}
         self._recent: deque[tuple[float, float]] = deque(maxlen=10)  # seconds and progress
+        self._q_change: float | None = None
         self.steps = self.episodes = 0
         self.game_limit: str | None = None  # the limit that a game reached; no later game counts
 
@@ -45,6 +46,8 @@ class Tally:
                             "actor": report.part.number,
                         }
                         rows.append(place | {"score": game.score, "length": game.length, "truncated": game.truncated})
+            if report.facts.get("fits"):
+                self._q_change = report.facts["fits"][-1]["q_change"]
             self._latest[report.part] = report
         return rows
 
@@ -74,7 +77,7 @@ class Tally:
             "seconds": seconds,
             "steps": self.steps,
             "updates": self.learner.get("updates", 0),
-            "loss": self.learner.get("loss_sum", 0.0),
+            "loss": self.learner.get("loss_sum") or 0.0,
             "q": self.learner.get("q_sum") or 0.0,
             "actor": sum(report.busy_seconds for report in self._of("actor")) / (self._config.actors.count or 1),
             "learner": sum(report.busy_seconds for report in self._of("learner")),
@@ -94,12 +97,13 @@ class Tally:
         then, progress_then = self._recent[0]
         actors, shards = ([report.facts for report in self._of(role)] for role in ("actor", "replay"))
         updates, trained = totals["updates"], gain["updates"]
+        level = "temperature" if self._config.exploration.rule == "boltzmann" else "epsilon"
         metrics = {
             "seconds": round(seconds, 3),
             "steps": self.steps,
             "frames": self.steps * self._task.frames_per_step,
             "updates": updates,
-            "samples": updates * self._config.learner.batch_size,
+            "samples": self.learner.get("samples", 0),
             "episodes": self.episodes,
             "score": fmean(self._scores) if self._scores else None,
             "replay_size": sum(shard["size"] for shard in shards),
@@ -107,9 +111,10 @@ class Tally:
             "actors": self._config.actors.count,
             "steps_per_second": round(gain["steps"] / elapsed, 1),
             "updates_per_second": round(trained / elapsed, 1),
-            "loss": gain["loss"] / trained if trained else None,
+            "loss": gain["loss"] / trained if trained and self.learner["loss_sum"] is not None else None,
             "q": gain["q"] / trained if trained and self.learner["q_sum"] is not None else None,
-            "epsilon": fmean(actor["epsilon"] for actor in actors) if actors else None,
+            "epsilon": None,
+            level: fmean(actor["level"] for actor in actors) if actors else None,
             "weight_lag_updates": max(0, updates - min((a["weights_version"] for a in actors), default=updates)),
             "actor_wait": round(max(0.0, 1 - gain["actor"] / elapsed), 3),
             "learner_wait": round(max(0.0, 1 - gain["learner"] / elapsed), 3),
@@ -117,6 +122,8 @@ class Tally:
             "progress": round(progress, 6),
             "seconds_left": None,
         }
+        if self._config.rounds.on:
+            metrics |= {"rounds": self.learner.get("rounds", 0), "q_change": self._q_change}
         if progress > progress_then:
             metrics["seconds_left"] = math.ceil((1 - progress) * (seconds - then) / (progress - progress_then))
         return metrics

@@ -19,7 +19,7 @@ class Transport(Protocol):
     def advance(self) -> list[Report]:
         """Let the parts work for a moment. Returns the reports that came in, each part's in order."""
 
-    def call(self, part: Part, method: str) -> Any:
+    def call(self, part: Part, method: str, *args: Any) -> Any:
         """Call a role's method, and wait for the result."""
 
     def halt(self) -> list[Report]:

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
+from helpers import config_of
 
-from qfleet.actors.exploration import epsilon_greedy, epsilons
+from qfleet.actors.exploration import boltzmann, epsilon_greedy, levels
 from qfleet.common.config import ExplorationConfig
 
 
 def at(steps, **config):
-    return epsilons(ExplorationConfig(**config), steps, 100, np.arange(1), 1)[0]
+    return levels(ExplorationConfig(**config), steps, 100, np.arange(1), 1)[0]
 
 
 def test_the_schedule_falls_from_the_end_of_the_warm_up():
@@ -20,8 +21,8 @@ def test_the_tail_holds_epsilon_up():
 
 def test_the_ladder_is_ape_xs():
     ladder = ExplorationConfig(rule="ladder")
-    np.testing.assert_allclose(epsilons(ladder, 0, 0, np.arange(8), 8), 0.4 ** np.arange(1, 9))
-    assert epsilons(ladder, 0, 0, np.arange(1), 1) == [0.4]
+    np.testing.assert_allclose(levels(ladder, 0, 0, np.arange(8), 8), 0.4 ** np.arange(1, 9))
+    assert levels(ladder, 0, 0, np.arange(1), 1) == [0.4]
 
 
 def test_each_environment_flips_its_own_coin():
@@ -29,3 +30,35 @@ def test_each_environment_flips_its_own_coin():
     off_greedy = np.array([epsilon_greedy(q_values, np.array([0, 0.4, 0.4]), rng) != 0 for _ in range(5000)])
     np.testing.assert_allclose(off_greedy.mean(0), [0, 0.3, 0.3], atol=0.02)
     assert abs(np.corrcoef(off_greedy[:, 1:].T)[0, 1]) < 0.05
+
+
+def shares(actions, count):
+    return np.bincount(actions, minlength=count) / len(actions)
+
+
+def test_ties_are_broken_at_random():
+    actions = epsilon_greedy(np.tile([1.0, 0, 1, 1], (30_000, 1)), 0, np.random.default_rng(0))
+    np.testing.assert_allclose(shares(actions, 4), [1 / 3, 0, 1 / 3, 1 / 3], atol=0.01)
+
+
+@pytest.mark.parametrize(
+    ("q_values", "temperature", "due"),
+    [
+        ([1, 2, 0.5], 0.7, np.exp(np.array([1, 2, 0.5]) / 0.7)),
+        ([1e6, 1e6 + 1, 1e6 - 2], 1, np.exp([0, 1, -2])),
+        ([3e38, -3e38, 3e38], 1, [1, 0, 1]),
+        ([3e38, -3e38, 0], 3e38, np.exp([1, -1, 0])),
+        ([1, 1, 0.999], 1e-300, [1, 1, 0]),
+    ],
+)
+def test_boltzmanns_shares_are_the_softmax(q_values, temperature, due):
+    with np.errstate(all="raise"):
+        actions = boltzmann(np.tile(np.float32(q_values), (500_000, 1)), temperature, np.random.default_rng(0))
+    np.testing.assert_allclose(shares(actions, 3), np.divide(due, np.sum(due)), atol=0.003)
+
+
+def test_the_temperature_falls_by_the_same_factor_each_step():
+    rule = {"rule": "boltzmann", "temperature_start": 10, "temperature_end": 0.1, "decay_steps": 100}
+    config = config_of(exploration=rule).exploration
+    found = [levels(config, steps, 20, np.arange(1), 1)[0] for steps in (0, 20, 70, 120, 999)]
+    np.testing.assert_allclose(found, [10, 10, 1, 0.1, 0.1])

@@ -11,7 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import qfleet
 from qfleet.common import presets, settings
+from qfleet.planning import make_plan
 
+IN_ROUNDS = ("online", "batch-replay", "fqi")
 QUICK = (
     "--in-process",
     "--device",
@@ -51,7 +53,7 @@ def test_the_run_folder(cli):
     assert "torch" in json.loads((folder / "provenance.json").read_text())["versions"]
 
 
-@pytest.mark.parametrize("preset", sorted(set(presets.descriptions()) - {"tabular"}))
+@pytest.mark.parametrize("preset", sorted(set(presets.descriptions()) - {"tabular", *IN_ROUNDS}))
 def test_every_preset_prints_as_a_config_and_trains_on_atari(cli, preset):
     assert preset in cli("presets")[1]
     Path("preset.toml").write_text(cli("presets", preset)[1])
@@ -61,6 +63,25 @@ def test_every_preset_prints_as_a_config_and_trains_on_atari(cli, preset):
     last = qfleet.Run("run").status["metrics"]
     assert (last["steps"], last["frames"], last["updates"]) == (120, 480, 7)
     assert qfleet.Run("run").config.env.protocol == ("sticky" if preset == "dqn-adam" else "noop")
+
+
+@pytest.mark.parametrize("preset", IN_ROUNDS)
+@pytest.mark.parametrize(("env", "network"), [("keepaway", "mlp"), ("car_on_hill", "tiles"), ("FrozenLake-v1", None)])
+def test_a_printed_batch_preset_means_what_the_preset_does(cli, preset, env, network):
+    Path("preset.toml").write_text(cli("presets", preset)[1])
+    chosen = {"env.id": env} | ({"learner.network": network} if network else {})
+    printed, named = (
+        make_plan(base | chosen).config for base in (settings.read_file(Path("preset.toml")), {"preset": preset})
+    )
+    assert printed == named and named.learner.gamma == {"keepaway": 1, "car_on_hill": 0.95}.get(env, 0.99)
+
+
+def test_online_learning_runs_in_one_process_and_says_so(cli):
+    status, out, err = cli(
+        "train", "keepaway", "--preset", "online", "--episodes", 5, "--set", "exploration.rule=boltzmann"
+    )
+    assert status == 0 and "5 games" in out and "temperature" in out
+    assert "In one process" in err and "gamma 1," in err and "1 step, then 1 fit of tiles" in err
 
 
 def test_a_budget_below_the_warm_up_runs_with_a_warning(cli):

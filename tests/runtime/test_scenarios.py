@@ -276,3 +276,41 @@ def test_a_gpu_that_the_cluster_lacks_is_refused_at_once(shared_ray, monkeypatch
     with pytest.raises(qfleet.UsageError, match="needs 1 GPU, and Ray has 0 free"):
         qfleet.train("CartPole-v1", run="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "rounds"),
+    [
+        ("fqi", {"learner.network": "trees", "learner.network_kwargs.trees": 3, "rounds.episodes": 25}, 3),
+        ("batch-replay", {"rounds.episodes": 20, "rounds.fits": 300}, 3),
+    ],
+)
+def test_rounds_spread_over_actors_and_shards_and_end_with_a_fit_to_everything(transport, preset, settings, rounds):
+    settings = settings | {"learner.gamma": 0.9, "exploration.epsilon_end": 1}
+    placement = {"actors": 2, "shards": 2, "in_process": transport == "in_process", "progress": False}
+    run = qfleet.train("scripted:ScriptedChain-v0", preset=preset, settings=settings, episodes=60, **placement)
+    last = run.status["metrics"]
+    assert (last["episodes"], last["rounds"], run.status["reason"]) == (60, rounds, "episodes")
+    assert last["replay_size"] == last["steps"] == run.episodes["length"].sum() and set(run.episodes["actor"]) == {0, 1}
+    np.testing.assert_allclose(qfleet.load(run).q_values(np.arange(10, 14)), scripted.Chain.exact_q(0.9), rtol=0.01)
+    assert run.fits["round"].unique().to_list() == [1, 2, 3] and run.fits["q_change"][-1] == last["q_change"] < 0.01
+
+
+def test_each_round_is_played_with_the_weights_of_the_round_before(transport, tmp_path):
+    """The loss makes another action greedy in each round."""
+    settings = {
+        "env.kwargs": {"log": str(tmp_path), "actions": 6},
+        "actors.envs": 2,
+        "exploration": {"epsilon_start": 0, "epsilon_end": 0},
+        "rounds": {"steps": 120, "fits": 1},
+        "learner": {"optimiser": "sgd", "learning_rate": 1.0},
+    }
+
+    def next_action_loss(online, target, batch):
+        online.calls += 1
+        return -online(batch.observations)[:, online.calls % 6] * online.calls
+
+    code = {"network": scripted.Recording, "loss": next_action_loss, "in_process": transport == "in_process"}
+    qfleet.train("scripted:Scripted", preset="batch-replay", settings=settings, steps=600, shards=2, **code)
+    for rows in steps_by_env(tmp_path).values():
+        assert [row["action"] for row in rows[60:]] == [1] * 60 + [2] * 60 + [3] * 60 + [4] * 60

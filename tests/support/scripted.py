@@ -275,3 +275,37 @@ def faulty_loss(online, target, batch):
 
 
 gym.register("ScriptedChain-v0", entry_point="scripted:Chain", max_episode_steps=6)
+
+
+class Corridor(Chain):
+    """The chain with its state as a vector."""
+
+    def __init__(self):
+        super().__init__()
+        self.observation_space = gym.spaces.Box(10, 13, (1,))
+
+    def reset(self, **arguments):
+        return np.float32([super().reset(**arguments)[0]]), {}
+
+    def step(self, action):
+        state, *rest = super().step(action)
+        return np.float32([state]), *rest
+
+
+class Logged(gym.Wrapper):
+    """Writes each transition into LOG, or into the folder `log`."""
+
+    def __init__(self, env, log=None):
+        super().__init__(env)
+        self.log = log
+
+    def reset(self, **arguments):
+        self.last, info = self.env.reset(**arguments)
+        return self.last, info
+
+    def step(self, action):
+        later, reward, terminated, truncated, _ = result = self.env.step(action)
+        row = [np.asarray(self.last).tolist(), action, reward, np.asarray(later).tolist(), terminated, truncated]
+        append(self.log, "transitions", row) if self.log else LOG.append(row)
+        self.last = later
+        return result

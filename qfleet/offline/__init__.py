@@ -1,0 +1,1 @@
+"""Tables of transitions: collecting one, and fitting Q to one."""

@@ -1,0 +1,1 @@
+"""Transitions as tables: CSV, Parquet, data frames and arrays."""
