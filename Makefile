@@ -5,7 +5,7 @@ INSTALLED := $(VENV)/installed
 
 PEERS ?= .venv-peers
 
-.PHONY: demo test lint install bench bench-parts bench-wide bench-fit bench-gpu compare-methods
+.PHONY: demo test lint install bench bench-parts bench-wide bench-fit bench-reliability bench-gpu compare-methods chaos
 
 demo: $(INSTALLED)
 	$(BIN)/qfleet train pong --target-score 18
@@ -30,6 +30,12 @@ bench-wide: $(INSTALLED)
 
 bench-fit: $(INSTALLED)
 	$(BIN)/python -m benchmarks.fitting
+
+bench-reliability: $(INSTALLED)
+	$(BIN)/python -m benchmarks.reliability pong soak
+
+chaos: $(INSTALLED)
+	PYTHONPATH=$(CURDIR)/tests/support $(BIN)/python -m benchmarks.reliability chaos
 
 compare-methods: $(INSTALLED)
 	$(BIN)/python -m benchmarks.methods

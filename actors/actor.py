@@ -1,5 +1,6 @@
 """The actor: plays as many ticks as it is granted, and sends the chunks to the replay."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from qfleet.actors.envs import make_envs
 from qfleet.actors.envs.base import Scoreboard
 from qfleet.common import seeds
 from qfleet.common.config import Config
-from qfleet.common.messages import Broadcast, Chunk, Game, ReplayWriter, Reply
+from qfleet.common.messages import Arrays, Broadcast, Chunk, Counts, Game, Port, ReplayWriter, Reply
 from qfleet.common.qfunction import QFunction
 from qfleet.common.returns import ReturnRule
 
@@ -20,10 +21,17 @@ NO_WEIGHTS = -1
 class Actor:
     """Until its first weights arrive, which is when learning starts, it plays at random."""
 
-    def __init__(self, config: Config, index: int, q: QFunction, replay: ReplayWriter, broadcast: Broadcast) -> None:
+    MOMENT = (
+        *("_rng", "_envs", "_chunker", "_scoreboard", "_outbox", "_levels", "_replay", "_weights", "_version"),
+        *("_fetched_version", "_credit_ticks", "_ticks_since_call", "_run_steps", "_epoch"),
+    )
+
+    def __init__(
+        self, config: Config, index: int, q: QFunction, replay: ReplayWriter, broadcast: Broadcast, incarnation: int = 0
+    ) -> None:
         self._config, self._q, self._replay, self._broadcast = config, q, replay, broadcast
         count, actors = config.actors.envs, config.actors.count or 1
-        self._rng = seeds.stream(config.seed, "actor", index)
+        self._rng = seeds.stream(config.seed, f"actor {incarnation}" if incarnation else "actor", index)
         self._envs = make_envs(config.env, count, self._rng)
         self._rungs = index + actors * np.arange(count)  # interleaved, so that each actor spans the whole ladder
         self._all_envs = actors * count
@@ -43,7 +51,9 @@ class Actor:
         self._fetch: Reply | None = None
         self._retired = False
         self._version = self._fetched_version = NO_WEIGHTS
-        self._credit_ticks = self._ticks_since_call = self._run_steps = self._steps = 0
+        self._credit_ticks = self._ticks_since_call = self._run_steps = self._steps = self._games_played = 0
+        self._epoch = 0
+        self._arrays: Arrays | None = None
 
     def step(self) -> bool:
         """Play one tick if there is credit for it. Returns whether there was."""
@@ -57,7 +67,8 @@ class Actor:
             self._replay.send(self._outbox, wanted, self._fetched_version)
             self._outbox, self._ticks_since_call = [], 0
             self._receive()
-        if self._credit_ticks == 0 or (in_rounds and self._fetch):  # a round is played with the weights made for it
+        # A round is played with the weights made for it, and an actor that comes late waits for its first.
+        if self._credit_ticks == 0 or (self._fetch and (in_rounds or self._version == NO_WEIGHTS)):
             return False
         self._play()
         return True
@@ -73,9 +84,18 @@ class Actor:
         if self._fetch and self._fetch.done():
             arrays, self._fetch = self._fetch.result(), None
             if arrays is not None:
-                self._q.load(arrays)
-                self._version = self._fetched_version
+                self._weights, self._version = arrays, self._fetched_version
                 self._set_levels()
+
+    @property
+    def _weights(self) -> Arrays | None:
+        return self._arrays
+
+    @_weights.setter
+    def _weights(self, arrays: Arrays | None) -> None:
+        if arrays is not None:
+            self._q.load(arrays)
+        self._arrays = arrays if self._config.runtime.in_process else None  # they would pin Ray's object store
 
     def _set_levels(self) -> None:
         if self._version != NO_WEIGHTS:
@@ -96,21 +116,47 @@ class Actor:
         self._steps += len(actions)
         games = self._scoreboard.record(outcome)
         self._games += [Game(score, length, cut, self._steps) for _, score, length, cut in games]
+        self._games_played += len(games)
         ticks = len(games) if self._config.rounds.episodes else 1
         self._credit_ticks -= ticks
         self._ticks_since_call += ticks
 
-    def retire(self) -> int:
-        """Play no more, and queue the steps of unfinished chunks for the replay. Returns the steps played."""
+    def _retire(self) -> None:
         self._outbox += self._chunker.flush()
         self._retired, self._credit_ticks = True, 0
-        return self._steps
+
+    def join(self, epoch: int, shards: Mapping[int, Port], closing: bool) -> tuple[Counts, Counts]:
+        """Begin an epoch, without credit. Returns what this actor has played, and that less what it still holds."""
+        if closing:
+            self._retire()
+        self._replay.connect(epoch, shards)
+        self._epoch, self._credit_ticks, self._fetch, self._fetched_version = epoch, 0, None, NO_WEIGHTS
+        steps = self._steps - self._chunker.steps_held - sum(chunk.length for chunk in self._outbox)
+        games = self._games_played - sum(chunk.ends_game for chunk in self._outbox)
+        return Counts(self._steps, self._games_played), Counts(steps, games)
+
+    def hand_in(self) -> bool:
+        """Play no more, and send on the steps that it holds. Returns whether that is done, as far as it can be."""
+        self._retire()
+        self._receive()
+        if self._outbox:
+            self.step()
+        return not self._replay.waiting and (self._replay.busy or not self._outbox)
+
+    def can_save(self) -> bool:
+        return self._envs.can_save
 
     def report(self) -> dict[str, Any]:
         """Counters, and the games that ended since the last report."""
         games, self._games = self._games, []
         level = float(self._levels.sum()) / len(self._levels)
-        return {"steps": self._steps, "games": games, "weights_version": max(self._version, 0), "level": level}
+        return {
+            "played": Counts(self._steps, self._games_played),
+            "games": games,
+            "weights_version": max(self._version, 0),
+            "level": level,
+            "cut_off": self._epoch if self._replay.cut_off else None,
+        }
 
     def close(self) -> None:
         self._envs.close()

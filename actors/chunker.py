@@ -17,6 +17,8 @@ class Chunker:
     Given `state_value`, which maps one observation to max Q, chunks come with TD errors for their first priorities.
     """
 
+    MOMENT = ("_held", "_frames", "_actions", "_rewards", "_flags", "_values")
+
     def __init__(
         self,
         task: Task,
@@ -35,6 +37,10 @@ class Chunker:
         self._flags = np.zeros((envs, room), np.uint8)
         self._values = np.zeros((envs, room, 2), np.float32)  # Q of the action taken, and max Q
         self._frames[:, : task.stack] = self._as_frames(observations)
+
+    @property
+    def steps_held(self) -> int:
+        return int(self._held.sum())
 
     def _as_frames(self, observations: np.ndarray) -> np.ndarray:
         return observations.reshape(len(observations), self._task.stack, -1).view(np.uint8)

@@ -18,7 +18,7 @@ from qfleet.actors.chunker import Chunker
 from qfleet.actors.envs import make_envs
 from qfleet.common.config import Config
 from qfleet.common.hardware import keep_large_blocks
-from qfleet.common.messages import Chunk, Notice, Port, Published, Reply
+from qfleet.common.messages import Chunk, Notice, Port, Published
 from qfleet.common.qfunction import make_network, to_arrays
 from qfleet.common.returns import ReturnRule
 from qfleet.learner.batch import empty_batch
@@ -40,7 +40,7 @@ def plan_of(game: str) -> Plan:
 
 
 def local_shard(config: Config, plan: Plan) -> LocalPort:
-    return LocalPort(Host(SHARD, config, plan.task, [], LocalBroadcast()))
+    return LocalPort(Host(SHARD, config, plan.task, LocalBroadcast()))
 
 
 def random_chunks(plan: Plan) -> list[Chunk]:
@@ -58,7 +58,8 @@ def actor_share(plan: Plan) -> list[float]:
     """An actor's rate, with its network, chunks and inserts, over that of the bare vector environment."""
     shard, arrays = local_shard(plan.config, plan), to_arrays(make_network(plan.config.learner, plan.task))
     shard.call("serve", 0, [], [], 1.0, Notice(10**9, 0, Published(0, arrays)))
-    actor, envs = Host(Part("actor"), plan.config, plan.task, [shard], LocalBroadcast()), plan.config.actors.envs
+    actor, envs = Host(Part("actor"), plan.config, plan.task, LocalBroadcast()), plan.config.actors.envs
+    actor.call("join", 0, {0: shard}, False)
     return [per_second(lambda: envs * actor.turn(), 2) / emulator_rate(envs) for _ in range(REPEATS)]
 
 
@@ -72,8 +73,8 @@ def decoding_and_bytes(plan: Plan, chunks: list[Chunk]) -> tuple[float, float]:
     return rate, report["bytes"] / report["size"]
 
 
-def finished(reply: Reply) -> Any:
-    return reply.result()  # on Ray this waits
+def finished(reply: Any) -> Any:
+    return getattr(reply, "future", reply).result()  # on Ray this waits
 
 
 def traffic(shard: Port, chunks: list[Chunk], capacity: int) -> Callable[[], float]:
@@ -103,9 +104,9 @@ def ray_shard(plan: Plan, chunks: list[Chunk], capacity: int) -> Callable[[], fl
     """Returns a measurement of samples a second of CPU time, in the shard's process and in Ray's object store."""
     config = plan.config.replace(replay=plan.config.replay.replace(capacity=capacity))
     handle = ray.remote(ReplayShard).options(num_cpus=0).remote(SHARD)
-    pid = ray.get(handle.start.remote(config, plan.task, [], UsersContext.capture(config)))["pid"]
+    pid = ray.get(handle.start.remote(config, plan.task, 0, UsersContext.capture(config)))["pid"]
     processes = [psutil.Process(pid), psutil.Process(pid).parent()]
-    one_round = traffic(RayPort(SHARD, handle), chunks, capacity)
+    one_round = traffic(RayPort(handle, 60), chunks, capacity)
 
     def measure() -> float:
         before = sum(sum(process.cpu_times()[:2]) for process in processes)

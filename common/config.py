@@ -178,6 +178,7 @@ class RuntimeConfig(Section):
     dashboard: bool = True
     metrics_every_seconds: Positive = 3.0
     timeout_seconds: Annotated[float, Field(ge=1, le=1e6)] = 60.0
+    max_restarts: Count = 9
 
 
 class Config(Section):

@@ -65,9 +65,17 @@ def uses_bf16(config: LearnerConfig, device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy().copy(order="C")
+
+
 def to_arrays(network: nn.Module) -> Arrays:
     """A copy of the parameters and buffers that names no device."""
-    return {name: tensor.cpu().numpy().copy(order="C") for name, tensor in network.state_dict().items()}
+    return {name: to_array(tensor) for name, tensor in network.state_dict().items()}
+
+
+def from_arrays(network: nn.Module, arrays: Arrays) -> None:
+    network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
 
 
 class NetworkQ:
@@ -85,7 +93,7 @@ class NetworkQ:
             return self.network(torch.from_numpy(observations.copy())).detach().float().numpy()
 
     def load(self, arrays: Arrays) -> None:
-        self.network.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+        from_arrays(self.network, arrays)
 
 
 def make_q(config: Config, task: Task, for_speed: bool) -> QFunction:

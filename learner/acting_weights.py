@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from qfleet.common.encoding import record
 from qfleet.common.messages import Arrays
 from qfleet.common.qfunction import to_arrays
 from qfleet.learner.readback import Readback
@@ -14,6 +15,7 @@ class Diverged(ArithmeticError):
     """The loss or the weights are no longer finite."""
 
 
+@record
 class Snapshot(NamedTuple):
     arrays: Arrays  # never changed
     updates: int

@@ -17,16 +17,20 @@ class TrainedAside:
     left the layer, and must end only before the layer is next called or read."""
 
     def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool) -> None:
-        self._optimiser = Optimiser(config, [layer.weight])
+        self.optimiser = Optimiser(config, [layer.weight])
         self._working = layer.weight.detach().bfloat16() if bf16 else layer.weight.detach()
         self._helper = helper_threads(1)
         self._step: Errand | None = None
         layer.forward = lambda input: _Pass.apply(self, input, layer.bias)  # type: ignore[method-assign]
         layer.register_state_dict_pre_hook(lambda *_: self._settle())
+        layer.register_load_state_dict_post_hook(lambda *_: self._take(layer.weight))
+
+    def _take(self, weight: torch.Tensor) -> None:
+        self._working.copy_(weight.detach())
 
     def state(self) -> list[torch.Tensor]:
         self._settle()
-        return [self._working, *self._optimiser.state()]
+        return [self._working, *self.optimiser.state()]
 
     def forward(self, input: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         self._settle()
@@ -36,7 +40,7 @@ class TrainedAside:
         """The gradient at the input, given that at the output."""
         out, at_output, working = torch.empty_like(input), bits_of(slopes.contiguous()), bits_of(self._working)
         dense.to_inputs(at_output, working, bits_of(out))
-        adam = self._optimiser.step_for_kernel()
+        adam = self.optimiser.step_for_kernel()
         self._step = Errand(self._helper, dense.train, bits_of(input), at_output, adam, working)
         return out
 

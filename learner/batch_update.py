@@ -1,7 +1,7 @@
 """The batch update: a round's fits on all the data. Its dials make it Q-learning, batch replay or FQI."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from qfleet.common.task import Task
 from qfleet.learner.acting_weights import Diverged
 from qfleet.learner.data import Data
 from qfleet.learner.fitters import RegressorFitter, make_fitter
+from qfleet.learner.work import Work
 
 _ALLOWANCE = 10  # times the largest that a true Q-value can be
 _REPORTS_OF_SINGLE_STEPS = 10  # in a round
@@ -64,6 +65,17 @@ class BatchUpdate:
                 if converged:
                     break
         self.rounds += 1
+
+    def save(self) -> dict[str, Any]:
+        """Between rounds."""
+        fitter = self.fitter
+        counts = {"rounds": self.rounds, "horizon": self.horizon, "largest_return": fitter.largest_return}
+        return {"fitter": fitter.save(), "work": dict(vars(fitter.work))} | counts
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.fitter.load(state["fitter"])
+        self.fitter.work, self.fitter.largest_return = Work(**state["work"]), state["largest_return"]
+        self.rounds, self.horizon = state["rounds"], state["horizon"]
 
     def _check(self, largest_q: float, number: int) -> None:
         possible = self.fitter.largest_return * self.horizon / (1 - self._learner.advantage)

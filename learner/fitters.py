@@ -1,7 +1,7 @@
 """The two ways to fit Q to labels from the Q before it: gradient steps, and a regressor."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -40,6 +40,11 @@ class Fitter(Protocol):
         """Q at some of the data, always the same within a round."""
 
     def arrays(self) -> Arrays: ...
+
+    def save(self) -> Any:
+        """Between rounds."""
+
+    def load(self, state: Any) -> None: ...
 
 
 class GradientFitter:
@@ -93,6 +98,12 @@ class GradientFitter:
             raise Diverged(f"the weights are not finite after update {self.work.updates:,}")
         return arrays
 
+    def save(self) -> Any:
+        return self.update.save()
+
+    def load(self, state: Any) -> None:
+        self.update.load(state)
+
 
 class RegressorFitter:
     """Labels every transition, and fits each action's regressor to the labels of that action's transitions."""
@@ -143,6 +154,12 @@ class RegressorFitter:
 
     def arrays(self) -> Arrays:
         return self.q.arrays()
+
+    def save(self) -> Any:
+        return self.q.arrays()
+
+    def load(self, state: Any) -> None:
+        self.q.load(state)
 
 
 def make_fitter(config: Config, task: Task) -> Fitter:

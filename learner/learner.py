@@ -1,14 +1,14 @@
 """The learner: samples the replay, updates Q, publishes weights and gives the actors credit."""
 
 import contextlib
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from qfleet.common.config import Config
-from qfleet.common.messages import Broadcast, Notice, Published, ReplayReader, Samples
+from qfleet.common.messages import Broadcast, Epoch, Notice, Port, Published, ReplayReader, Samples
 from qfleet.common.returns import ReturnRule
 from qfleet.common.task import Task
 from qfleet.learner import graph
@@ -19,12 +19,14 @@ from qfleet.learner.device_pipeline import DevicePipeline
 from qfleet.learner.limiter import RateLimiter
 from qfleet.learner.pipeline import CpuPipeline, Pipeline
 from qfleet.learner.update import DqnUpdate, choose_device
-from qfleet.learner.work import Work
+from qfleet.learner.work import Work, standing
 
 _CALIBRATION_SAMPLES = 1024
 
 
 class Learner:
+    MOMENT = ("_replay", "_batches_in_hand", "_published", "_last_good")
+
     def __init__(
         self, config: Config, task: Task, network: nn.Module, replay: ReplayReader, broadcast: Broadcast, threaded: bool
     ) -> None:
@@ -40,9 +42,8 @@ class Learner:
         self._published: Published | None = None
         self._divergence: str | None = None
         self._warnings: list[str] = []
-        self._batches_requested = 0
         self._work = Work()
-        self._last_step = math.inf
+        self._undone_updates = 0  # those of learners before this one that no checkpoint kept
 
     def _make_pipeline(self, threaded: bool) -> Pipeline:
         config = self._config
@@ -84,15 +85,18 @@ class Learner:
         return False
 
     def _request(self) -> None:
-        stored = self._replay.stored
-        batches = min(self._limiter.updates_due(stored) - self._batches_requested, self._config.prefetch_batches)
+        stored, begun = self._replay.stored, self._undone_updates + self.update.updates
+        owed = self._limiter.updates_due(stored) - begun - len(self._pipeline.prefetcher)
+        batches = max(0, min(owed, self._config.prefetch_batches))
         if batches and self._published is None:
             usual = self._config.prefetch_batches * self._config.batch_size  # what the object store is sized for
             count = min(usual, _CALIBRATION_SAMPLES) if self._task.images else _CALIBRATION_SAMPLES
         else:
             count = batches * self._config.batch_size
-            self._batches_requested += batches
-        self._replay.request(count, Notice(self._limiter.ticks_allowed(self.update.updates), stored, self._published))
+        # With the whole replay lost, no update can pay for more play until there has been some.
+        paid = begun + max(0, owed) * self._replay.empty
+        ticks = self._limiter.ticks_allowed(paid, self._replay.epoch.played.steps)
+        self._replay.request(count, Notice(ticks, stored, self._published))
 
     def _receive(self) -> None:
         samples = self._replay.receive()
@@ -119,12 +123,54 @@ class Learner:
 
     def _publish(self, wait: bool) -> None:
         if self._acting.end_refresh(wait):
-            arrays, updates = self._acting.latest
-            self._published = Published(updates, self._broadcast.put(arrays))
+            self._put(self._acting.latest)
 
-    def expect(self, steps: int) -> None:
-        """Play has ended after this many steps. It is settled once they are stored and their updates made."""
-        self._last_step = steps
+    def _put(self, snapshot: Snapshot) -> None:
+        self._published = Published(self._undone_updates + snapshot.updates, self._broadcast.put(snapshot.arrays))
+
+    def join(self, epoch: Epoch, shards: Mapping[int, Port], done: dict[str, Any]) -> None:
+        """Begin an epoch. `done` is the run's work so far, which a learner that has gone back does not make up."""
+        self._replay.connect(epoch, shards)
+        if done.get("updates", 0) > self._work.updates:
+            self._undone_updates, self._work = done["updates"] - self.update.updates, Work(**done)
+            if self._published:
+                self._put(self._acting.latest)
+
+    def save(self) -> dict[str, Any] | None:
+        """None after a divergence."""
+        with self._stopping_on_divergence():
+            self._collect(wait=True)
+        if self._divergence or not (update := self.update.save()):
+            return None
+        return {
+            "update": update,
+            "acting": list(self._acting.latest),
+            "work": dict(vars(self._work)),
+            "observations": self._some_observations.numpy() if self._published else None,
+            "random": self._replay.rng.bit_generator.state,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.update.load(state["update"])
+        self._work, self._replay.rng.bit_generator.state = Work(**state["work"]), state["random"]
+        self._undone_updates = self._work.updates - self.update.updates
+        self._pipeline.prefetcher.next_number = self.update.updates
+        arrays, updates = state["acting"]
+        self._last_good = self._acting.latest = Snapshot(
+            {name: array.copy() for name, array in arrays.items()}, updates
+        )
+        if state["observations"] is not None:
+            self._some_observations = torch.tensor(state["observations"])
+            self._put(self._acting.latest)
+
+    @property
+    def _batches_in_hand(self) -> list[Samples]:
+        return self._pipeline.prefetcher.batches
+
+    @_batches_in_hand.setter
+    def _batches_in_hand(self, batches: list[Samples]) -> None:
+        for samples in batches:
+            self._pipeline.prefetcher.add(samples)
 
     def snapshot(self) -> Snapshot:
         """The weights to save while the run goes on, or after a divergence: the latest that are known to be good."""
@@ -149,8 +195,9 @@ class Learner:
         """Counters, and the warnings since the last report."""
         stored, warnings = self._replay.stored, self._warnings.copy()
         self._warnings.clear()
-        settled = stored >= self._last_step and self._work.updates >= self._limiter.updates_due(stored)
-        return vars(self._work) | {"settled": settled, "divergence": self._divergence, "warnings": warnings}
+        done = self._work.updates >= self._limiter.updates_due(stored) or self._replay.empty
+        facts = {"work": dict(vars(self._work)), "divergence": self._divergence, "warnings": warnings}
+        return facts | standing(self._replay, done)
 
     def close(self) -> None:
         self._pipeline.prefetcher.close()

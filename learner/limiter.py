@@ -27,8 +27,8 @@ class RateLimiter:
         """The updates, since the start, that this many stored steps pay for."""
         return int(self._ratio * max(0, stored_steps - self._warm_up) // self._batch_size)
 
-    def ticks_allowed(self, updates: int) -> int:
-        """The ticks, since the start, that the actors may play once this many updates are done."""
-        steps = self._warm_up + updates * self._batch_size / self._ratio + self._window
+    def ticks_allowed(self, updates: int, played_steps: int = 0) -> int:
+        """The ticks that the actors may play after `played_steps`, once this many updates are done."""
+        steps = self._warm_up + updates * self._batch_size / self._ratio + self._window - played_steps
         whole_grants = math.ceil(steps / self._grant_steps) * self._grant_steps  # so that actors call seldom
-        return math.ceil(min(whole_grants, self._budget_steps) / self._envs)
+        return max(0, math.ceil(min(whole_grants, self._budget_steps - played_steps) / self._envs))

@@ -26,6 +26,10 @@ class Optimiser:
     def state(self) -> list[torch.Tensor]:
         return [*self._means, *self._squares, self._steps]
 
+    def state_by_weight(self) -> dict[torch.Tensor, dict[str, torch.Tensor]]:
+        rows = zip(self._weights, self._means, self._squares, strict=True)
+        return {weight: {"mean": mean, "square": square, "steps": self._steps} for weight, mean, square in rows}
+
     @torch.no_grad()
     def step(self) -> None:
         """Apply the gradients, and clear them. A weight without one is left alone."""

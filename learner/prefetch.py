@@ -59,16 +59,21 @@ class Prefetcher(Generic[Buffer]):
         self._helpers = helper_threads(helpers) if helpers else None
         self._waiting: deque[Samples] = deque()
         self._jobs: deque[_Job[Buffer]] = deque()
-        self._begun = 0
+        self.next_number = 0
 
     def __len__(self) -> int:
         """Batches in hand, prepared or not."""
         return len(self._waiting) + len(self._jobs)
 
+    @property
+    def batches(self) -> list[Samples]:
+        """Those in hand, in order."""
+        return [*(job.samples for job in self._jobs), *self._waiting]
+
     def add(self, samples: Samples) -> None:
-        """Take a whole number of batches."""
+        """Take the whole batches among them."""
         size = self._batch_size
-        self._waiting.extend(samples[start : start + size] for start in range(0, len(samples), size))
+        self._waiting.extend(samples[start : start + size] for start in range(0, len(samples) - size + 1, size))
         self._begin()
 
     def take(self) -> tuple[Samples, Buffer]:
@@ -86,8 +91,10 @@ class Prefetcher(Generic[Buffer]):
     def _begin(self) -> None:
         while self._free and self._waiting:
             samples, buffer = self._waiting.popleft(), self._free.popleft()
-            self._jobs.append(_Job(samples, buffer, Errand(self._helpers, self._prepare, samples, self._begun, buffer)))
-            self._begun += 1
+            self._jobs.append(
+                _Job(samples, buffer, Errand(self._helpers, self._prepare, samples, self.next_number, buffer))
+            )
+            self.next_number += 1
 
     def close(self) -> None:
         if self._helpers:

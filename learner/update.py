@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -10,7 +11,7 @@ from qfleet.common.config import LearnerConfig
 from qfleet.common.errors import UsageError
 from qfleet.common.layers import Dense, store_in_bf16
 from qfleet.common.networks import use_kernels
-from qfleet.common.qfunction import uses_bf16
+from qfleet.common.qfunction import from_arrays, to_array, to_arrays, uses_bf16
 from qfleet.learner import aside
 from qfleet.learner.batch import Batch
 from qfleet.learner.losses import make_loss
@@ -79,6 +80,37 @@ class DqnUpdate:
         """Every tensor that a gradient step changes."""
         of_layers_aside = [tensor for layer in self._aside for tensor in layer.state()]
         return [*self.online.parameters(), *self.online.buffers(), *of_layers_aside, *self._optimiser.state()]
+
+    def _optimiser_state(self) -> dict[str, torch.Tensor]:
+        by_weight = self._optimiser.state_by_weight()
+        for layer in self._aside:
+            by_weight |= layer.optimiser.state_by_weight()
+        named = self.online.named_parameters()
+        return {
+            f"{name}/{kind}": tensor for name, weight in named for kind, tensor in by_weight.get(weight, {}).items()
+        }
+
+    def save(self) -> dict[str, Any] | None:
+        """Copies that name no device; or None if the weights are no longer finite."""
+        online = to_arrays(self.online)
+        if not all(np.isfinite(online[name]).all() for name in self.parameter_names):
+            return None
+        return {
+            "online": online,
+            "target": to_arrays(self.target),
+            "optimiser": {name: to_array(tensor) for name, tensor in self._optimiser_state().items()},
+            "updates": self.updates,
+            "random": torch.get_rng_state().numpy(),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Before the first step."""
+        from_arrays(self.target, state["target"])
+        from_arrays(self.online, state["online"])
+        for name, tensor in self._optimiser_state().items():
+            tensor.copy_(torch.tensor(state["optimiser"][name]))
+        self.updates = state["updates"]
+        torch.set_rng_state(torch.tensor(state["random"]))
 
     def calibrate(self, observations: torch.Tensor) -> None:
         """Show the warm-up data to a network that has a `calibrate` method."""

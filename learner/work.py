@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qfleet.common.messages import ReplayReader
 from qfleet.learner.acting_weights import Diverged
 
 
@@ -28,3 +29,10 @@ class Work:
         self.loss_sum = (self.loss_sum or 0.0) + sums[0] / size
         if len(sums) == 3:
             self.q_sum = (self.q_sum or 0.0) + sums[2] / size
+
+
+def standing(replay: ReplayReader, all_learnt: bool) -> dict[str, int | None]:
+    """The epoch's number if the learner has nothing more to do in the run, and likewise if it has lost a shard."""
+    epoch = replay.epoch
+    settled = epoch.closing and replay.stored >= epoch.played.steps and all_learnt
+    return {"settled": epoch.number if settled else None, "cut_off": epoch.number if replay.cut_off else None}

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from qfleet.offline.fitting import fit
     from qfleet.results.evaluation import Evaluation, evaluate
     from qfleet.runs.folder import Run
-    from qfleet.training import Interrupted, train
+    from qfleet.training import Interrupted, resume, train
 
 __all__ = [
     "Agent",
@@ -27,6 +27,7 @@ __all__ = [
     "evaluate",
     "fit",
     "load",
+    "resume",
     "train",
 ]
 
@@ -40,7 +41,7 @@ _HOMES = {
     "offline.fitting": ("fit",),
     "results.evaluation": ("Evaluation", "evaluate"),
     "runs.folder": ("Run",),
-    "training": ("Interrupted", "train"),
+    "training": ("Interrupted", "resume", "train"),
 }
 
 

@@ -15,7 +15,7 @@ from qfleet.common.config import Config
 from qfleet.common.errors import UsageError
 from qfleet.common.qfunction import NetworkQ, make_q
 from qfleet.common.task import Task, folded
-from qfleet.runs import weights
+from qfleet.runs import kept_weights, weights
 from qfleet.runs.folder import Run
 
 _ROWS_AT_ONCE = {True: 512, False: 16_384}  # by whether they are images
@@ -115,18 +115,20 @@ class Agent:
 
 
 def load(
-    run: str | os.PathLike[str], *, env: Callable[..., Any] | None = None, network: Callable[..., Any] | None = None
+    run: str | os.PathLike[str],
+    *,
+    checkpoint: str | int = "last",
+    env: Callable[..., Any] | None = None,
+    network: Callable[..., Any] | None = None,
 ) -> Agent:
-    """The agent last saved in a run folder.
+    """The agent saved in a run folder: the "last", the "best", or that of a step whose weights were kept.
 
     `env` and `network` stand in for code that the run cannot name, such as a class defined in another notebook.
     """
     folder = Run(run)
     config = folder.config
-    if not folder.weights_path.exists():
-        raise UsageError(f"{run} has no saved weights yet.")
     if env:
         config = config.replace(env=config.env.replace(id=usercode.name_of(env)))
     if network:
         config = config.replace(learner=config.learner.replace(network=usercode.name_of(network)))
-    return Agent(folder, config, weights.load(folder.weights_path))
+    return Agent(folder, config, kept_weights.load(folder, checkpoint))

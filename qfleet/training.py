@@ -10,22 +10,25 @@ from typing import Any
 
 import torch
 
+from qfleet import resuming
 from qfleet.common.errors import UsageError, blame
 from qfleet.common.hardware import usable_cores
 from qfleet.common.settings import Settings, Source, flatten, read_any
 from qfleet.planning import Plan, make_plan
 from qfleet.progress import Progress
-from qfleet.runs import folder
+from qfleet.runs import folder, lock
+from qfleet.runs.checkpoints import Checkpoints, State
 from qfleet.runtime.in_process import InProcess
 from qfleet.runtime.signals import StopRequest
-from qfleet.runtime.supervisor import Supervisor
+from qfleet.runtime.supervisor import Damage, Supervisor
+from qfleet.runtime.tally import limits_reached
 from qfleet.runtime.transport import Transport
 
 Code = str | Callable[..., Any]
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped the run. Its weights are saved in `run`, unless it was still starting."""
+    """Ctrl-C or SIGTERM stopped the run. It is saved in `run`, unless it was still starting."""
 
     def __init__(self, run: folder.Run) -> None:
         super().__init__(f"The run in {run.path} was stopped")
@@ -41,6 +44,7 @@ def train(
     network: Code | None = None,
     loss: Code | None = None,
     run: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     seed: int | None = None,
     steps: int | float | str | None = None,
     frames: int | float | str | None = None,
@@ -57,9 +61,9 @@ def train(
 
     `env` is an Atari game, a Gymnasium id, or a function or class that makes an environment. `config` is a TOML file
     or a dict, and `settings` a dict; both take nested or dotted keys. Later wins: preset, config, settings, the other
-    arguments. The first limit reached ends the run.
+    arguments. The first limit reached ends the run. With `resume`, a run that is already in `run` goes on.
 
-    Raises UsageError for bad input, before anything starts; RunFailed if a part raises, dies, freezes or diverges;
+    Raises UsageError for bad input, before anything starts; RunFailed if a part keeps failing or Q diverges;
     and Interrupted after Ctrl-C or SIGTERM.
     """
     began = time.monotonic()
@@ -81,21 +85,49 @@ def train(
     }
     base = read_any(config)
     path = None if run is None else Path(run).expanduser()
-    if path:
-        folder.check_free(path)
+    if resume and path is None:
+        raise UsageError("--resume needs --run, to know which run to start or go on with.")
     given = base | flatten(settings or {}) | flatten(arguments)
-    plan = make_plan(given, frames)
-    transport = _transport(plan)
     view = progress if isinstance(progress, Progress) else Progress(quiet=not progress)
-    hardware = {"cores": usable_cores(), "device": str(plan.device), "bf16": plan.bf16}
-    plan.warnings.extend(_mismatches(base, given))
-    made = folder.create(path, plan.config, hardware)
-    stop = StopRequest()
-    with stop.listening(), blame("The supervisor"):
-        _supervise(plan, made, transport, stop, view, began)
+    damage, start = Damage(), None
+    with contextlib.ExitStack() as stack:
+        if path and resume and (path / "config.toml").exists():
+            made = folder.Run(path)
+            finished = made.status["state"] == "finished"
+            stack.enter_context(lock.held(made.path))
+            checkpoints = Checkpoints(made, damage)
+            start = checkpoints.latest()
+            new_budget = frames is not None or any(key.startswith("budget.") for key in given)
+            plan = make_plan(resuming.settings_to_resume(made, given, start, new_budget), frames)
+            resuming.check_unchanged(made.config, plan.config)
+            if start and finished and limits_reached(plan.config.budget, start["tally"], start["seconds"]):
+                view.say(f"The run in {made.path} has used its budget. To go on, give it a larger one.")
+                return made
+            transport = _transport(plan)
+            start = start and resuming.point_of_departure(checkpoints, start, plan.config)
+        else:
+            if path:
+                folder.check_free(path)
+            plan = make_plan(given, frames)
+            transport = _transport(plan)
+            plan.warnings.extend(_mismatches(base, given))
+            made = folder.create(path, plan.config)
+            stack.enter_context(lock.held(made.path))
+            checkpoints = Checkpoints(made, damage)
+        stop = StopRequest()
+        with stop.listening(), blame("The supervisor"):
+            _supervise(plan, made, transport, stop, view, began, (checkpoints, start, damage))
     if stop.received:
         raise Interrupted(made)
     return made
+
+
+def resume(run: str | os.PathLike[str], **arguments: Any) -> folder.Run:
+    """Go on with a run from its last whole checkpoint. It takes the arguments of `train`.
+
+    Only the budget, which is the run's total, and the placement can change.
+    """
+    return train(run=folder.Run(run), resume=True, **arguments)
 
 
 def _mismatches(file: Settings, given: Settings) -> list[str]:
@@ -118,21 +150,32 @@ def _transport(plan: Plan) -> Transport:
 
 
 def _supervise(
-    plan: Plan, run: folder.Run, transport: Transport, stop: StopRequest, view: Progress, began: float
+    plan: Plan,
+    run: folder.Run,
+    transport: Transport,
+    stop: StopRequest,
+    view: Progress,
+    began: float,
+    past: tuple[Checkpoints, State | None, Damage],
 ) -> None:
     """Run the parts, and record in the folder how it ended."""
+    ended = False
     try:
+        folder.record_start(run, plan.config, {"cores": usable_cores(), "device": str(plan.device), "bf16": plan.bf16})
         view.begin(plan, run)
+        if start := past[1]:
+            view.say(f"Going on from the checkpoint at step {start['steps']:,}")
         with transport, torch.enable_grad():
             if transport.dashboard:
                 view.say(f"Ray dashboard: {transport.dashboard}")
-            run.write_status("running", processes=transport.processes)
-            supervisor = Supervisor(plan.config, plan.task, run, transport, stop, view.show, view.warn, began)
+            supervisor = Supervisor(plan.config, plan.task, run, transport, stop, view, began, past)
             reason = supervisor.run()
-            run.write_status("stopped" if reason.startswith("SIG") else "finished", reason, metrics=supervisor.metrics)
+            state = "stopped" if reason == "stop" or reason.startswith("SIG") else "finished"
+            run.write_status(state, reason, **{"metrics": supervisor.metrics} if supervisor.metrics else {})
+            ended = True
     except KeyboardInterrupt:
         stop.received = stop.received or signal.SIGINT
-        if run.status["state"] == "running":
+        if not ended:
             run.write_status("stopped", stop.received.name)
     except Exception as error:
         with contextlib.suppress(OSError):

@@ -1,69 +1,107 @@
-"""The clients that make many shards one buffer. Each has at most one round of calls under way."""
+"""The clients that make many shards one buffer. Each has at most one round of calls under way.
 
-import dataclasses
-from collections.abc import Sequence
+A shard that cannot be reached is left alone until the next epoch. No call is made again, so nothing is stored twice.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
 
-from qfleet.common.messages import EVERYTHING, Chunk, Grant, Notice, Port, Published, Reply, Samples
-from qfleet.replay_server.shard import ShardStatus
+from qfleet.common.messages import EVERYTHING, Chunk, Epoch, Grant, Notice, Port, Reply, Samples, Unreachable
+from qfleet.replay_server.shard import ShardStatus, share
 
 
 class Writer:
     """An actor's client. It fills the shards evenly, so that together they evict the oldest steps."""
 
-    def __init__(self, shards: Sequence[Port], first_shard: int = 0) -> None:
-        self._shards = [shards[(first_shard + k) % len(shards)] for k in range(len(shards))]
-        self._steps_sent = [0] * len(shards)
-        self._polls = 0
+    MOMENT = ("_epoch", "_steps_sent", "_polls")
+
+    def __init__(self, first_shard: int = 0) -> None:
+        self._first_shard = first_shard
+        self.connect(0, {})
+
+    def connect(self, epoch: int, shards: Mapping[int, Port]) -> None:
+        ports = list(shards.values())
+        self._shards = [ports[(self._first_shard + k) % len(ports)] for k in range(len(ports))]
+        self._steps_sent = [0] * len(ports)
+        self._epoch, self._polls, self._called, self.cut_off = epoch, 0, 0, False
         self._reply: Reply | None = None
 
     @property
     def busy(self) -> bool:
+        return self._reply is not None or not self._shards
+
+    @property
+    def waiting(self) -> bool:
         return self._reply is not None
 
     def send(self, chunks: list[Chunk], ticks_wanted: int, weights_version: int) -> None:
         if chunks:
-            shard = self._steps_sent.index(min(self._steps_sent))
-            self._steps_sent[shard] += sum(chunk.length for chunk in chunks)
+            self._called = self._steps_sent.index(min(self._steps_sent))
+            self._steps_sent[self._called] += sum(chunk.length for chunk in chunks)
         else:  # only after credit, which any shard may hold
-            shard = self._polls % len(self._shards)
+            self._called = self._polls % len(self._shards)
             self._polls += 1
-        self._reply = self._shards[shard].call("insert", chunks, ticks_wanted, weights_version)
+        self._reply = self._shards[self._called].call("insert", chunks, ticks_wanted, weights_version, self._epoch)
 
     def receive(self) -> Grant | None:
         if self._reply is None or not self._reply.done():
             return None
         reply, self._reply = self._reply, None
-        return reply.result()
+        try:
+            return reply.result()
+        except Unreachable:
+            del self._shards[self._called], self._steps_sent[self._called]
+            self.cut_off = True
+            return None
 
 
 class Reader:
     """The learner's client. It splits a request among the shards at random, by their last reported priority mass."""
 
-    def __init__(self, shards: Sequence[Port], rng: np.random.Generator) -> None:
-        self._shards, self._rng = shards, rng
-        self._statuses = [ShardStatus()] * len(shards)
-        self._shares = np.zeros(len(shards))
-        self._replies: list[Reply] = []
-        self._shuffled = True
+    MOMENT = ("rng", "_open_epoch", "_statuses", "_ids", "_errors", "_version_sent")
+
+    def __init__(self, rng: np.random.Generator, grant_ticks: int) -> None:
+        self.rng, self._grant_ticks = rng, grant_ticks
         self._ids = [np.empty((0, 3), np.int64)]
         self._errors = [np.empty(0, np.float32)]
-        self._weights_sent: Published | None = None
+        self._shuffled = True
+        self.connect(Epoch(), {})
+
+    def connect(self, epoch: Epoch, shards: Mapping[int, Port]) -> None:
+        self.epoch, self._shards, self.cut_off = epoch, dict(shards), False
+        self._statuses = dict.fromkeys(shards, ShardStatus())
+        self._replies: dict[int, tuple[Reply, float]] = {}  # with each shard's share of the request
+        self._version_sent: int | None = None
+        self._heard = False
+
+    @property
+    def _open_epoch(self) -> Epoch:
+        """Play may go on after a resume."""
+        return self.epoch._replace(closing=False)
+
+    @_open_epoch.setter
+    def _open_epoch(self, epoch: Epoch) -> None:
+        self.epoch = epoch
 
     @property
     def busy(self) -> bool:
-        return bool(self._replies)
+        return bool(self._replies) or not self._shards
 
     @property
     def stored(self) -> int:
-        """Steps inserted since the start, evicted or not, as last reported."""
-        return sum(status.inserted for status in self._statuses)
+        """Steps that have left the actors since the start, whether held, evicted or lost, as last reported."""
+        return self.epoch.sent.steps + sum(status.steps for status in self._statuses.values())
 
     @property
     def games(self) -> int:
-        """Likewise, the games whose last steps were inserted."""
-        return sum(status.games for status in self._statuses)
+        """Likewise, the games whose last steps have."""
+        return self.epoch.sent.games + sum(status.games for status in self._statuses.values())
+
+    @property
+    def empty(self) -> bool:
+        """Whether the shards have said that they hold nothing."""
+        return self._heard and not any(status.mass for status in self._statuses.values())
 
     def reprioritise(self, ids: np.ndarray, errors: np.ndarray) -> None:
         """Queue new TD errors, which go with the next request."""
@@ -72,29 +110,37 @@ class Reader:
 
     def request(self, count: int, notice: Notice) -> None:
         """Ask for `count` samples. With 0 it only delivers the notice and the errors, and learns what is stored."""
-        masses = np.array([status.mass for status in self._statuses], np.float64)
-        self._shares = masses / masses.sum() if count else np.zeros_like(masses)
-        holding = np.flatnonzero(self._shares)  # an empty shard is never asked, not even through rounding
+        masses = [status.mass for status in self._statuses.values()]
+        shares = [mass / (sum(masses) or 1) for mass in masses]
         counts, self._shuffled = np.full(len(masses), min(count, 0)), count != EVERYTHING
-        if count > 0:
-            counts[holding] = self._rng.multinomial(count, self._shares[holding])
+        if count > 0 and any(masses):
+            holding = np.flatnonzero(shares)  # an empty shard is never asked, not even through rounding
+            counts[holding] = self.rng.multinomial(count, np.take(shares, holding))
         ids, errors = np.concatenate(self._ids), np.concatenate(self._errors)
         del self._ids[1:], self._errors[1:]
-        if notice.weights is self._weights_sent:
-            notice = dataclasses.replace(notice, weights=None)
-        self._weights_sent = notice.weights or self._weights_sent
-        largest = max(status.largest_priority for status in self._statuses)
-        for index, shard in enumerate(self._shards):
-            own = ids[:, 0] == index
-            self._replies.append(shard.call("serve", int(counts[index]), ids[own], errors[own], largest, notice))
+        weights = notice.weights if notice.weights and notice.weights.version != self._version_sent else None
+        self._version_sent = weights.version if weights else self._version_sent
+        largest = max(status.largest_priority for status in self._statuses.values())
+        for rank, number in enumerate(self._statuses):
+            if number in self._shards:
+                ticks, own = share(notice.ticks, rank, len(counts), self._grant_ticks), ids[:, 0] == number
+                told = Notice(ticks, notice.steps, weights, self.epoch.number)
+                reply = self._shards[number].call("serve", int(counts[rank]), ids[own], errors[own], largest, told)
+                self._replies[number] = reply, shares[rank]
 
     def receive(self) -> Samples | None:
         """The samples, shuffled and copied, once every shard has answered; each with its chance over all shards."""
-        if not self._replies or not all(reply.done() for reply in self._replies):
+        if not self._replies or not all(reply.done() for reply, _ in self._replies.values()):
             return None
-        answers, self._replies = [reply.result() for reply in self._replies], []
-        self._statuses = [status for _, status in answers]
-        parts = [(samples, share) for (samples, _), share in zip(answers, self._shares, strict=True) if samples]
+        replies, self._replies, self._heard = self._replies, {}, True
+        parts = []
+        for number, (reply, its_share) in replies.items():
+            try:
+                samples, self._statuses[number] = reply.result()
+                parts += [(samples, its_share)] if samples else []
+            except Unreachable:
+                del self._shards[number]
+                self._statuses[number], self.cut_off = self._statuses[number]._replace(mass=0.0), True
         if not parts:
             return None
         offsets = np.cumsum([0] + [len(part.data) for part, _ in parts])
@@ -103,6 +149,6 @@ class Reader:
             np.concatenate([part.starts + offset for (part, _), offset in zip(parts, offsets, strict=False)]),
             np.concatenate([part.positions for part, _ in parts]),
             np.concatenate([part.ids for part, _ in parts]),
-            np.concatenate([part.probabilities * share for part, share in parts]),
+            np.concatenate([part.probabilities * (its_share or 1) for part, its_share in parts]),
         )
-        return merged[self._rng.permutation(len(merged))] if self._shuffled else merged
+        return merged[self.rng.permutation(len(merged))] if self._shuffled else merged

@@ -52,14 +52,34 @@ class ChunkStore:
         sizes = np.fromiter(map(len, chunks), np.int64, len(chunks))
         return np.frombuffer(b"".join(chunks), np.uint8), np.cumsum(sizes) - sizes, self._positions[slots]
 
+    def slots_from(self, serial: int = 0) -> np.ndarray:
+        """Of the transitions held from `serial` on, oldest first."""
+        return np.arange(max(serial, self.inserted - len(self)), self.inserted) % self.capacity
+
+    def _begins(self, slots: np.ndarray) -> np.ndarray:
+        """Where each chunk begins among slots in order. The oldest may have lost its first transitions."""
+        begins = self._positions[slots] == 0
+        begins[:1] = True
+        return begins
+
     def gather_all(self) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Every slot, oldest first, and what `gather` gives for them, but with each chunk only once."""
-        slots = np.arange(self.inserted - len(self), self.inserted) % self.capacity
-        positions = self._positions[slots]
-        begins = positions == 0
-        begins[0] = True
+        slots = self.slots_from()
+        begins = self._begins(slots)
         data, starts, _ = self.gather(slots[begins])
-        return slots, (data, starts[np.cumsum(begins) - 1], positions)
+        return slots, (data, starts[np.cumsum(begins) - 1], self._positions[slots])
+
+    def chunks_from(self, serial: int) -> tuple[list[bytes], np.ndarray]:
+        """The chunks with a transition from `serial` on, and the serial numbers of their edges."""
+        slots = self.slots_from(serial)
+        slots = slots[self._begins(slots)]
+        return self._chunks[slots].tolist(), np.append(self.serials(slots) - self._positions[slots], self.inserted)
+
+    def renumber(self, inserted: int) -> None:
+        """Become a store that came to hold the same after `inserted` transitions."""
+        for array in (self._chunks, self._positions, self._charges):
+            array[:] = np.roll(array, inserted - self.inserted)
+        self.inserted = inserted
 
     def serials(self, slots: np.ndarray) -> np.ndarray:
         newest = self.inserted - 1

@@ -23,6 +23,8 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 class AtariEnvs:
     """ale-py's C++ vector environment on one thread."""
 
+    can_save = False
+
     def __init__(self, config: EnvConfig, seeds: np.ndarray) -> None:
         sticky = config.protocol == "sticky"
         self._cap_steps, self._ages = config.max_steps or GAME_CAP_STEPS, np.zeros(len(seeds), np.int64)

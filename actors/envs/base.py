@@ -25,6 +25,7 @@ class Envs(Protocol):
 
     task: Task
     observations: np.ndarray  # [envs, *shape]; a new array after each step
+    can_save: bool  # whether they have a MOMENT that holds the games in progress
 
     def step(self, actions: np.ndarray) -> Outcome:
         """Take int64 [envs] actions, numbered from 0."""
@@ -38,6 +39,8 @@ def to_flags(terminated: np.ndarray, truncated: np.ndarray, life_lost: np.ndarra
 
 class Scoreboard:
     """The score and length of each environment's game so far."""
+
+    MOMENT = ("_scores", "_lengths")
 
     def __init__(self, count: int) -> None:
         self._scores = np.zeros(count)

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from qfleet.actors.envs import names
+from qfleet.actors.envs import names, state
 from qfleet.actors.envs.base import Outcome, to_flags
 from qfleet.actors.envs.wrappers import AsArrays, CheckedCalls
 from qfleet.common import usercode
@@ -75,6 +75,8 @@ def _as_array(name: str, env: gym.Env, keep_discrete: bool) -> gym.Env:
 class GymnasiumEnvs:
     """Environments stepped in turn. A lost life is read from `info["lives"]`, where there is one."""
 
+    MOMENT = ("_states", "_lives", "observations")
+
     def __init__(self, config: EnvConfig, seeds: np.ndarray) -> None:
         self._envs = [make_env(config) for _ in seeds]
         if len({id(env.unwrapped) for env in self._envs}) < len(seeds):
@@ -86,12 +88,21 @@ class GymnasiumEnvs:
         if isinstance(space, spaces.Discrete):
             space = spaces.Discrete(int(space.n), start=int(space.start))  # always int64
         self.task = Task(space, int(actions.n), int(actions.start), stack, images=is_image(frame))
-        self._name = config.id
+        self._name, self.can_save = config.id, state.can_save(self._envs[0])
         self._lives = np.zeros(len(seeds))
         self.observations = np.empty((len(seeds), *self.task.shape), self.task.dtype)
         for index, seed in enumerate(seeds):
             self._reset(index, int(seed))
         self._check(self.observations)
+
+    @property
+    def _states(self) -> list[Any]:
+        return [state.save(env) for env in self._envs]
+
+    @_states.setter
+    def _states(self, states: list[Any]) -> None:
+        for env, own in zip(self._envs, states, strict=True):
+            state.restore(env, own)
 
     def _reset(self, index: int, seed: int | None = None) -> None:
         self.observations[index], info = self._envs[index].reset(seed=seed)

@@ -6,14 +6,16 @@ import json
 import shlex
 import signal
 import sys
-from typing import Annotated
+import warnings
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 import qfleet
+from qfleet.cli import control, tables
 from qfleet.cli import options as o
-from qfleet.cli import tables
 from qfleet.common.errors import RunFailed, UsageError
 
 app = typer.Typer(
@@ -42,47 +44,51 @@ def train(
     config: o.ConfigFile = None,
     assignments: o.Assignments = None,
     run: o.NewRun = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in DIR, if there is one.")] = False,
     seed: o.Seed = None,
-    steps: Annotated[str | None, Option(metavar="N", help="Stop after this many steps, such as 50k or 10M.")] = None,
-    frames: Annotated[str | None, Option(metavar="N", help="The same in frames: 4 a step on Atari.")] = None,
-    episodes: Annotated[str | None, Option(metavar="N", help="Stop after this many games.")] = None,
-    minutes: Annotated[float | None, Option(metavar="M", help="Stop after this long.")] = None,
-    target_score: Annotated[
-        float | None, Option(metavar="S", help="Stop when the last 20 games average this much.")
-    ] = None,
-    actors: Annotated[int | None, Option(metavar="N", help="Actor processes. Default: from the cores.")] = None,
-    shards: Annotated[int | None, Option(metavar="N", help="Replay shards. Default: from the actors.")] = None,
-    device: Annotated[str | None, Option(metavar="D", help="The learner's: auto, cpu, cuda or cuda:N.")] = None,
-    in_process: Annotated[bool, Option("--in-process", help="Run without Ray, exactly repeatably.")] = False,
+    steps: o.Steps = None,
+    frames: o.Frames = None,
+    episodes: o.Episodes = None,
+    minutes: o.Minutes = None,
+    target_score: o.TargetScore = None,
+    actors: o.Actors = None,
+    shards: o.Shards = None,
+    device: o.Device = None,
+    in_process: o.InProcess = False,
 ) -> None:
     """Train an agent. The first limit reached ends the run."""
+    _run(qfleet.train, **locals())
+
+
+@app.command()
+def resume(
+    run: o.RunFolder,
+    assignments: o.Assignments = None,
+    steps: o.Steps = None,
+    frames: o.Frames = None,
+    episodes: o.Episodes = None,
+    minutes: o.Minutes = None,
+    target_score: o.TargetScore = None,
+    actors: o.Actors = None,
+    shards: o.Shards = None,
+    device: o.Device = None,
+    in_process: o.InProcess = False,
+) -> None:
+    """Go on with a run from its last checkpoint. A budget is the run's total."""
+    _run(qfleet.resume, **locals())
+
+
+def _run(start: Callable[..., "qfleet.Run"], assignments: list[str] | None, in_process: bool, **arguments: Any) -> None:
     from rich.console import Console
 
     from qfleet.cli.live import LiveProgress
 
-    settings = o.settings_of(assignments)
-    o.find_users_modules()
-    console = Console(stderr=True)
+    settings, console = o.settings_of(assignments), Console(stderr=True)
+    o.find_users_modules(arguments["run"] if arguments.get("resume", True) else None)
+    progress = LiveProgress(console) if sys.stderr.isatty() and not console.is_dumb_terminal else True
     try:
         with contextlib.redirect_stdout(sys.stderr):  # whatever users' code prints is not a result
-            made = qfleet.train(
-                env,
-                preset=preset,
-                config=config,
-                settings=settings,
-                run=run,
-                seed=seed,
-                steps=steps,
-                frames=frames,
-                episodes=episodes,
-                minutes=minutes,
-                target_score=target_score,
-                actors=actors,
-                shards=shards,
-                device=device,
-                in_process=in_process or None,
-                progress=LiveProgress(console) if sys.stderr.isatty() and not console.is_dumb_terminal else True,
-            )
+            made = start(settings=settings, in_process=in_process or None, progress=progress, **arguments)
     except qfleet.Interrupted as stop:
         with contextlib.suppress(OSError):  # the terminal may be gone
             _summarise(stop.run)
@@ -110,7 +116,8 @@ def _summarise(run: "qfleet.Run") -> None:
             f"(preset {config.preset}, protocol {config.env.protocol or 'none'}, {level} {last[level]:.3g}, "
             f"{f'cap {config.env.max_steps:,} steps' if config.env.max_steps else 'no cap'})."
         )
-    print(f"Weights saved. To evaluate them: qfleet eval {shlex.quote(str(run.path))}")
+    purpose = "To go on: qfleet resume" if status["state"] == "stopped" else "To evaluate it: qfleet eval"
+    print(f"Saved. {purpose} {shlex.quote(str(run.path))}")
 
 
 @app.command("eval")
@@ -123,13 +130,21 @@ def evaluate(
     epsilon: Annotated[float | None, Option(metavar="E", help="Default: 0.001, or 0.05 under nature.")] = None,
     seed: Annotated[int, Option(metavar="N", help="The same seed plays the same games.")] = 0,
     env: Annotated[str | None, Option("--env", metavar="ENV", help="Where to play. Default: where it trained.")] = None,
+    checkpoint: Annotated[str, Option(metavar="WHICH", help="last, best, or a step whose weights were kept.")] = "last",
     as_json: o.AsJson = False,
 ) -> None:
-    """Play whole games with a run's last weights."""
+    """Play whole games with a run's weights."""
     o.find_users_modules(run)
     with contextlib.redirect_stdout(sys.stderr):
         result = qfleet.evaluate(
-            run, episodes=episodes, protocol=protocol, epsilon=epsilon, env=env, seed=seed, on_game=o.count_games
+            run,
+            episodes=episodes,
+            protocol=protocol,
+            epsilon=epsilon,
+            env=env,
+            checkpoint=checkpoint,
+            seed=seed,
+            on_game=o.count_games,
         )
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
@@ -143,6 +158,8 @@ def evaluate(
     )
 
 
+app.command()(control.status)
+app.command()(control.stop)
 app.command()(tables.collect)
 app.command()(tables.fit)
 
@@ -163,6 +180,7 @@ def presets(
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"
     try:
         app(prog_name="qfleet")
     except (UsageError, RunFailed) as error:

@@ -14,6 +14,15 @@ Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting, over any others. Repeatable.")
 ]
 Seed = Annotated[int | None, Option(metavar="N", help="Default: 0.")]
+Steps = Annotated[str | None, Option(metavar="N", help="Stop after this many steps in all, such as 50k or 10M.")]
+Frames = Annotated[str | None, Option(metavar="N", help="The same in frames: 4 a step on Atari.")]
+Episodes = Annotated[str | None, Option(metavar="N", help="Stop after this many games in all.")]
+Minutes = Annotated[float | None, Option(metavar="M", help="Stop after this long in all.")]
+TargetScore = Annotated[float | None, Option(metavar="S", help="Stop when the last 20 games average this much.")]
+Actors = Annotated[int | None, Option(metavar="N", help="Actor processes. Default: from the cores.")]
+Shards = Annotated[int | None, Option(metavar="N", help="Replay shards. Default: from the actors.")]
+Device = Annotated[str | None, Option(metavar="D", help="The learner's: auto, cpu, cuda or cuda:N.")]
+InProcess = Annotated[bool, Option("--in-process", help="Run without Ray, exactly repeatably.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

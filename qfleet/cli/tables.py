@@ -106,7 +106,7 @@ def _lines(report: dict[str, Any], tolerance: float) -> list[str]:
             "for rewards (root mean squares)."
         )
     else:
-        lines.append("Bellman error: not measured, since nothing was held out. That takes at least 50 rows.")
+        lines.append("Bellman error: not measured, since nothing was held out: that needs --holdout and 50 rows.")
     lines.append(f"Agreement: the policy takes the logged action in {report['agreement']:.1%} of the rows.")
     names = [repr(row["action"]) for row in report["actions"]]
     width = max(len("Action"), *map(len, names))

@@ -1,6 +1,5 @@
 """`qfleet.fit`."""
 
-import contextlib
 import os
 import sys
 import time
@@ -30,7 +29,7 @@ from qfleet.learner.data import Decoded
 from qfleet.offline import trust
 from qfleet.progress import describe_fits
 from qfleet.replay_server.tables.transitions import Columns, Transitions, read
-from qfleet.runs import folder, weights
+from qfleet.runs import folder, lock, weights
 from qfleet.runs.logs import Logs
 
 _SECTIONS_OF_PLAY = ("env", "actors", "exploration", "replay", "budget")
@@ -141,7 +140,23 @@ def _fit(data: Any, columns: Columns, given: Settings, path: Path | None, holdou
     whole = Decoded(_batch(table, task, config.learner.gamma))
     planning.try_network_and_loss(config, task, whole.whole.observations[:1].numpy())
     sizing.check_fit_memory(config, task, whole.size)
-    run = folder.create(path, config, {"cores": usable_cores(), "device": config.learner.device, "bf16": False})
+    run = folder.create(path, config)
+    with lock.held(run.path):
+        folder.record_start(run, config, {"cores": usable_cores(), "device": config.learner.device, "bf16": False})
+        _fit_into(run, config, task, table, whole, holdout, quiet, began)
+    return run
+
+
+def _fit_into(
+    run: folder.Run,
+    config: Config,
+    task: Task,
+    table: Transitions,
+    whole: Decoded,
+    holdout: float,
+    quiet: bool,
+    began: float,
+) -> None:
     if not quiet:
         print(
             f"Fitting {whole.size:,} transitions in one process: preset {config.preset}, {describe_fits(config)}, "
@@ -172,8 +187,7 @@ def _fit(data: Any, columns: Columns, given: Settings, path: Path | None, holdou
         **{"replay_size": whole.size, "replay_bytes": sum(column.nbytes for column in whole.whole), "actors": 0},
         "q_change": report["q_change"],
     }
-    with contextlib.closing(Logs(run)) as logs:
-        logs.add_metrics(metrics)
-        logs.add_fits([fit._asdict() for fit in fitting.fits])
+    logs = Logs(run)
+    logs.add_metrics(metrics)
+    logs.add_fits([fit._asdict() for fit in fitting.fits])
     run.write_status("finished", "converged" if report["converged"] else "fits", metrics=metrics, report=report)
-    return run

@@ -65,15 +65,16 @@ def evaluate(
     protocol: str | None = None,
     epsilon: float | None = None,
     env: str | Callable[..., Any] | None = None,
+    checkpoint: str | int = "last",
     seed: int = 0,
     on_game: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
-    """Play whole games with a run's last weights, by default at epsilon 0.001 under the run's own protocol."""
+    """Play whole games with a run's weights, by default at epsilon 0.001 under the run's own protocol."""
     episodes, seed = checked_count("episodes", episodes), checked_count("seed", seed, least=0)
     epsilon = None if epsilon is None else checked_share("epsilon", epsilon)
     if protocol not in (None, *_PROTOCOLS):
         raise UsageError(unknown("protocol", str(protocol), _PROTOCOLS))
-    agent = run if isinstance(run, Agent) else load(run)
+    agent = run if isinstance(run, Agent) else load(run, checkpoint=checkpoint)
     where, q_values = _arena(agent, env)
     if protocol and not where.protocol:
         raise UsageError(f"Protocols apply only to Atari games, not to {where.id}.")

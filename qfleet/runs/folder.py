@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 from qfleet.common import settings, usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import UsageError
+from qfleet.runs import lock
 from qfleet.runs.files import write_atomically
 
 if TYPE_CHECKING:
     import polars
 
 _PACKAGES = ("qfleet", "torch", "ray", "numpy", "numba", "gymnasium", "ale-py", "scikit-learn")
+_RUNNING: dict[str, Any] = {"state": "running", "reason": None, "processes": []}
+_LONGEST_LINES_BYTES = 8192
 
 
 class Run:
@@ -30,6 +33,8 @@ class Run:
         self.metrics_path = self.path / "metrics.jsonl"
         self.episodes_path = self.path / "episodes.jsonl"
         self.fits_path = self.path / "fits.jsonl"
+        self.events_path = self.path / "events.jsonl"
+        self.stop_path = self.path / "stop"
         self.status_path = self.path / "status.json"
         self.weights_path = self.path / "checkpoints" / "weights.safetensors"
         if not self.config_path.is_file():
@@ -70,11 +75,52 @@ class Run:
     @property
     def status(self) -> dict[str, Any]:
         """`state`, `reason`, `processes` and, once the run has ended, its last `metrics`."""
-        return json.loads(self.status_path.read_bytes())
+        alive = lock.is_held(self.path)
+        status = _read_json(self.status_path) or _RUNNING.copy()
+        if status["state"] == "running" and not alive and not lock.is_held(self.path):
+            return {"state": "failed", "reason": "The supervisor died without recording an end.", "processes": []}
+        return _RUNNING.copy() if alive and status["state"] != "running" else status
+
+    @property
+    def last_metrics(self) -> dict[str, Any]:
+        """The newest line of `metrics`, or an empty dict."""
+        if not self.metrics_path.exists():
+            return {}
+        with self.metrics_path.open("rb") as file:
+            file.seek(max(0, self.metrics_path.stat().st_size - _LONGEST_LINES_BYTES))
+            return json.loads(file.read().rpartition(b"\n")[0].rpartition(b"\n")[2] or b"{}")
+
+    @property
+    def events(self) -> "polars.DataFrame":
+        """A row for each resume, restart, failed save and damaged file."""
+        return _read_table(self.events_path, ["seconds", "steps", "event", "message"])
+
+    def stop(self) -> bool:
+        """Have the run save and exit, and wait until it has. Returns whether it was running."""
+        running = lock.is_held(self.path)
+        if running and not self.config.env.id:
+            raise UsageError("A fit has nothing to save until it ends. Press Ctrl-C to give it up.")
+        try:
+            while lock.is_held(self.path):
+                self.stop_path.touch()
+                time.sleep(0.1)
+            if running:
+                self.stop_path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UsageError(f"Cannot write {self.stop_path}: {error.strerror}. Send the run SIGTERM.") from None
+        return running
 
     def write_status(self, state: str, reason: str | None = None, **more: Any) -> None:
         status: dict[str, Any] = {"state": state, "reason": reason, "processes": []} | more
         write_atomically(self.status_path, json.dumps(status, indent=2).encode())
+
+
+def _read_json(path: Path) -> Any:
+    """None if it is missing or damaged: no such file is needed to load or resume a run."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def _read_table(path: Path, columns_if_empty: list[str]) -> "polars.DataFrame":
@@ -95,7 +141,9 @@ def check_free(path: Path) -> None:
 
 
 def _taken(path: Path) -> UsageError:
-    return UsageError(f"The run folder {path} is taken, and train never writes over one. Choose another with --run.")
+    return UsageError(
+        f"The run folder {path} is taken, and train never writes over one. Choose another with --run, or add --resume."
+    )
 
 
 def _fresh_folder(env_id: str) -> Path:
@@ -111,8 +159,8 @@ def _fresh_folder(env_id: str) -> Path:
     return path
 
 
-def create(path: Path | None, config: Config, hardware: dict[str, Any]) -> Run:
-    """Claim `path`, or a new folder under ./runs, and record what is about to run."""
+def create(path: Path | None, config: Config) -> Run:
+    """Claim `path`, or a new folder under ./runs."""
     text = settings.to_toml(config)
     try:
         path = path or _fresh_folder(config.env.id or "fit")
@@ -123,13 +171,24 @@ def create(path: Path | None, config: Config, hardware: dict[str, Any]) -> Run:
         raise _taken(path or Path("runs")) from None
     except OSError as error:
         raise UsageError(f"Cannot make the run folder {path or 'under runs'}: {error.strerror}.") from None
-    run = Run(path)
-    run.weights_path.parent.mkdir()
+    return Run(path)
+
+
+def record_start(run: Run, config: Config, hardware: dict[str, Any]) -> None:
+    """Under the run's lock, record what is about to run. The provenance of each resume is added to the first."""
     provenance = {
         "versions": {"python": platform.python_version()} | {p: importlib.metadata.version(p) for p in _PACKAGES},
         "user_code_sha256": usercode.source_hashes(config.code_names),
         "hardware": hardware,
     }
-    write_atomically(run.path / "provenance.json", json.dumps(provenance, indent=2).encode())
-    run.write_status("running")
-    return run
+    path = run.path / "provenance.json"
+    try:
+        run.weights_path.parent.mkdir(exist_ok=True)
+        run.stop_path.unlink(missing_ok=True)
+        if first := _read_json(path):
+            provenance = first | {"resumes": [*first.get("resumes", ()), provenance]}
+        write_atomically(path, json.dumps(provenance, indent=2).encode())
+        write_atomically(run.config_path, settings.to_toml(config).encode())
+        run.write_status("running")
+    except OSError as error:
+        raise UsageError(f"Cannot write in the run folder {run.path}: {error.strerror}.") from None

@@ -1,9 +1,13 @@
-"""Appends to a run's metrics.jsonl, episodes.jsonl, fits.jsonl and tensorboard/."""
+"""Appends to a run's metrics, episodes, fits, events and tensorboard/."""
 
+import contextlib
+import io
 import json
+import os
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -12,38 +16,76 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from qfleet.runs.folder import Run
 
 
-def _append(file: TextIO, rows: Iterable[dict[str, Any]]) -> None:
-    file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
-    file.flush()
-
-
 class Logs:
-    def __init__(self, run: Run) -> None:
-        self._metrics, self._episodes = run.metrics_path.open("a"), run.episodes_path.open("a")
-        self._fits_path = run.fits_path
-        events = run.path / "tensorboard" / f"events.out.tfevents.{int(time.time())}.qfleet"
-        events.parent.mkdir(exist_ok=True)
-        self._events = RecordWriter(events.open("ab"))
-        self._add_event(file_version="brain.Event:2")
+    """Cuts the run's history back to `sizes`, those of a checkpoint, and goes on from there. Events are never cut.
 
-    def _add_event(self, **fields: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
+    A line that the disk has no room for is left out whole, and `on_error` is told.
+    """
+
+    def __init__(
+        self, run: Run, sizes: dict[str, int] | None = None, on_error: Callable[[OSError], None] = lambda _: None
+    ) -> None:
+        self._run, self._on_error = run, on_error
+        folder = run.path / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        board = min(folder.glob("events.*.qfleet"), default=folder / f"events.out.tfevents.{int(time.time())}.qfleet")
+        self._history = {"metrics": run.metrics_path, "episodes": run.episodes_path, "fits": run.fits_path}
+        self._history["tensorboard"] = board
+        for name, path in self._history.items():
+            if path.exists():
+                _cut(path, (sizes or {}).get(name, 0), whole_lines=name != "tensorboard")
+        if run.events_path.exists():
+            _cut(run.events_path, run.events_path.stat().st_size, whole_lines=True)
+        self._append(run.metrics_path, b"")
+        self._append(run.episodes_path, b"")
+        if not self.sizes()["tensorboard"]:
+            self._add_to_board(file_version="brain.Event:2")
+
+    def sizes(self) -> dict[str, int]:
+        return {name: path.stat().st_size if path.exists() else 0 for name, path in self._history.items()}
+
+    def sync(self) -> None:
+        for path in self._history.values():
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                os.fsync(file.fileno())
+
+    def _append(self, path: Path, data: bytes) -> None:
+        try:
+            with path.open("ab", buffering=0) as file:
+                size = file.tell()
+                try:
+                    while data:
+                        data = data[file.write(data) :]
+                except OSError:
+                    file.truncate(size)
+                    raise
+        except OSError as error:
+            self._on_error(error)
+
+    def _add_rows(self, path: Path, rows: Sequence[dict[str, Any]]) -> None:
+        if rows:
+            self._append(path, "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows).encode())
+
+    def _add_to_board(self, **fields: Any) -> None:
+        RecordWriter(record := io.BytesIO()).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self._append(self._history["tensorboard"], record.getvalue())
 
     def add_metrics(self, metrics: dict[str, Any]) -> None:
-        _append(self._metrics, [metrics])
+        self._add_rows(self._run.metrics_path, [metrics])
         values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items() if value is not None]
-        self._add_event(step=metrics["steps"], summary=Summary(value=values))
+        self._add_to_board(step=metrics["steps"], summary=Summary(value=values))
 
-    def add_episodes(self, episodes: list[dict[str, Any]]) -> None:
-        if episodes:
-            _append(self._episodes, episodes)
+    def add_episodes(self, episodes: Sequence[dict[str, Any]]) -> None:
+        self._add_rows(self._run.episodes_path, episodes)
 
     def add_fits(self, fits: Sequence[dict[str, Any]]) -> None:
-        if fits:
-            with self._fits_path.open("a") as file:
-                _append(file, fits)
+        self._add_rows(self._run.fits_path, fits)
 
-    def close(self) -> None:
-        for file in (self._metrics, self._episodes, self._events):
-            file.close()
+    def add_event(self, event: dict[str, Any]) -> None:
+        self._add_rows(self._run.events_path, [event])
+
+
+def _cut(path: Path, size: int, whole_lines: bool) -> None:
+    with path.open("r+b") as file:
+        kept = file.read(size)
+        file.truncate(kept.rfind(b"\n") + 1 if whole_lines else len(kept))

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -14,9 +14,9 @@ from gymnasium.spaces import Box, Discrete
 from qfleet.common.errors import UsageError
 from qfleet.common.messages import Arrays
 from qfleet.common.task import ObservationSpace, Task
-from qfleet.runs.files import write_atomically
+from qfleet.runs import files
+from qfleet.runs.files import Damaged
 
-FORMAT_VERSION = 2
 _NETWORK = "network/"
 
 
@@ -27,11 +27,18 @@ class Weights(NamedTuple):
     updates: int
 
 
-def _checksum(tensors: Arrays) -> int:
-    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(tensors)))
+def _checksum(tensors: Arrays, header: dict[str, Any]) -> int:
+    """From format 2 on, it covers the rest of the header too."""
+    facts = {name: fact for name, fact in header.items() if name != "crc32"}
+    start = zlib.crc32(json.dumps(facts).encode()) if header["format"] > 1 else 0
+    return zlib.crc32(b"".join(tensors[name].tobytes() for name in sorted(tensors)), start)
 
 
 def save(path: Path, weights: Weights) -> None:
+    files.write_atomically(path, to_bytes(weights))
+
+
+def to_bytes(weights: Weights) -> bytes:
     task, space = weights.task, weights.task.observations
     tensors = {_NETWORK + name: np.asarray(array, order="C") for name, array in weights.arrays.items()}
     facts = {field.name: getattr(task, field.name) for field in dataclasses.fields(task)}
@@ -40,9 +47,9 @@ def save(path: Path, weights: Weights) -> None:
     else:
         facts["observations"] = None
         tensors |= {"observations/low": space.low.copy(), "observations/high": space.high.copy()}
-    header = {"format": FORMAT_VERSION, "task": facts, "steps": weights.steps, "updates": weights.updates}
-    header["crc32"] = _checksum(tensors)
-    write_atomically(path, safetensors.numpy.save(tensors, {"qfleet": json.dumps(header)}))
+    header = {"format": files.FORMAT_VERSION, "task": facts, "steps": weights.steps, "updates": weights.updates}
+    header["crc32"] = _checksum(tensors, header)
+    return safetensors.numpy.save(tensors, {"qfleet": json.dumps(header)})
 
 
 def load(path: Path) -> Weights:
@@ -50,12 +57,14 @@ def load(path: Path) -> Weights:
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {})["qfleet"])
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-    except (safetensors.SafetensorError, OSError, KeyError, ValueError) as error:
-        raise UsageError(f"{path} is damaged, or is not a qfleet weights file: {error}") from None
-    if header["format"] > FORMAT_VERSION:
-        raise UsageError(f"{path} has format {header['format']}; this qfleet reads up to {FORMAT_VERSION}. Upgrade it.")
-    if header["crc32"] != _checksum(tensors):
-        raise UsageError(f"{path} is damaged: its checksum does not match.")
+        files.check_format(path, header["format"])
+        whole = header["crc32"] == _checksum(tensors, header)
+    except UsageError:
+        raise
+    except (safetensors.SafetensorError, OSError, KeyError, ValueError, TypeError) as error:
+        raise Damaged(f"{path} is damaged, or is not a qfleet weights file: {error}.") from None
+    if not whole:
+        raise Damaged(f"{path} is damaged: its checksum does not match.")
     space: ObservationSpace
     if header["task"]["observations"]:
         space = Discrete(**header["task"]["observations"])

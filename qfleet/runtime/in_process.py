@@ -2,20 +2,22 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from qfleet.common.config import Config
-from qfleet.common.errors import RunFailed
+from qfleet.common.errors import RunFailed, UsageError
 from qfleet.common.hardware import keep_large_blocks
-from qfleet.common.messages import Arrays, Reply
+from qfleet.common.messages import Arrays, Reply, Unreachable
 from qfleet.common.task import Task
 from qfleet.learner.update import choose_device
 from qfleet.runtime.parts import Host, Part, Report, parts_of
+from qfleet.runtime.transport import Down, Failure, Frozen
 from qfleet.runtime.watchdog import Watchdog
 
-_ROUNDS = 4  # between reports
+TURNS = 4  # that each role gets between reports
 
 
 class Done(NamedTuple):
@@ -25,6 +27,8 @@ class Done(NamedTuple):
         return True
 
     def result(self) -> Any:
+        if isinstance(self.value, Unreachable):
+            raise self.value
         return self.value
 
 
@@ -32,7 +36,10 @@ class LocalPort(NamedTuple):
     host: Host
 
     def call(self, method: str, *args: Any) -> Reply:
-        return Done(self.host.call(method, *args))
+        try:
+            return Done(self.host.call(method, *args))
+        except RunFailed:  # the host says so in its next report
+            return Done(Unreachable())
 
 
 class LocalBroadcast:
@@ -47,12 +54,13 @@ class InProcess:
     dashboard: str | None = None
 
     def __init__(self, config: Config, task: Task) -> None:
-        self._config, self._task = config, task
+        self._config, self._task, self._parts = config, task, parts_of(config)
         self._watchdog = Watchdog(config.runtime.timeout_seconds)
         self.hosts: dict[Part, Host] = {}
-        self.processes = [
-            {"role": part.role, "name": str(part), "pid": os.getpid(), "node": "127.0.0.1"} for part in parts_of(config)
-        ]
+        self.processes: dict[Part, dict[str, Any]] = {}
+        self._admitted: set[Part] = set()
+        self._started: list[Part] = []
+        self._failures: list[Failure] = []
 
     def __enter__(self) -> Self:
         keep_large_blocks()
@@ -63,34 +71,69 @@ class InProcess:
             if on_gpu:
                 stack.callback(torch.cuda.set_device, torch.cuda.current_device())
             stack.callback(torch.set_num_threads, torch.get_num_threads())
-            for part in parts_of(self._config):
-                self._watchdog.watch(part)
-                shards = [LocalPort(host) for host in self.hosts.values() if host.part.role == "replay"]
-                self.hosts[part] = Host(part, self._config, self._task, shards, LocalBroadcast())
-                if part.role != "replay":
-                    stack.callback(self.call, part, "close")
-            self._watchdog.watch(None)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with contextlib.suppress(RunFailed):  # the run is saved; an environment that cannot close changes nothing
-            self._stack.close()
-        self.hosts.clear()
+        with self._stack:
+            for part in list(self.hosts):
+                self._end(part)
 
-    def advance(self) -> list[Report]:
-        for host in [host for host in self.hosts.values() if host.part.role != "replay"] * _ROUNDS:
-            self._watchdog.watch(host.part)
-            host.turn()
-        return self.halt()
+    def _end(self, part: Part) -> None:
+        self._admitted.discard(part)
+        self.processes.pop(part, None)
+        if host := self.hosts.pop(part, None):
+            self._watchdog.watch(part)
+            with contextlib.suppress(RunFailed, UsageError):  # an environment that cannot close changes nothing
+                host.close()
+            self._watchdog.watch(None)
 
-    def call(self, part: Part, method: str, *args: Any) -> Any:
+    def _watched(self, part: Part, work: Callable[..., Any], *args: Any) -> Any:
         self._watchdog.watch(part)
         try:
-            return self.hosts[part].call(method, *args)
+            return work(*args)
+        except RunFailed as error:
+            self._failures.append(Failure(part, str(error), raised=not isinstance(error, Frozen)))
+            self._end(part)
+            raise Down(str(error)) from None
         finally:
             self._watchdog.watch(None)
 
+    def launch(self, part: Part, incarnation: int) -> None:
+        with contextlib.suppress(Down):
+            self.hosts[part] = self._watched(part, Host, part, self._config, self._task, LocalBroadcast(), incarnation)
+            self.processes[part] = {"role": part.role, "name": str(part), "pid": os.getpid(), "node": "127.0.0.1"}
+            self._started.append(part)
+
+    def changes(self) -> tuple[list[Part], list[Failure]]:
+        found, self._started, self._failures = (self._started, self._failures), [], []
+        return found
+
+    def admit(self, part: Part) -> None:
+        self._admitted.add(part)
+
+    def port(self, part: Part) -> LocalPort:
+        return LocalPort(self.hosts[part])
+
+    def advance(self) -> list[Report]:
+        with contextlib.suppress(Down):
+            for part in [part for part in self._parts if part in self._admitted and part.role != "replay"] * TURNS:
+                self._watched(part, self.hosts[part].turn)
+        return self.halt()
+
+    def call(self, parts: Sequence[Part], method: str, *args: Any) -> list[Any]:
+        if down := [part for part in parts if part not in self.hosts]:
+            raise Down(f"{down[0]} is down.")
+        return [self._watched(part, self.hosts[part].call, method, *args) for part in parts]
+
+    def fetch(self, part: Part, method: str, *args: Any) -> Any:
+        if not (host := self.hosts.get(part)):
+            raise Down(f"{part} is down.")
+        return getattr(host.role, method)(*args)
+
     def halt(self) -> list[Report]:
-        self._watchdog.watch(None)
-        return [host.report() for host in self.hosts.values()]
+        reports = []
+        for part in [part for part in self._parts if part in self._admitted]:
+            with contextlib.suppress(Down):
+                reports.append(self._watched(part, self.hosts[part].report))
+        return reports

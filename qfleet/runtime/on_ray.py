@@ -9,11 +9,14 @@ import sys
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 import ray
+from ray.exceptions import RayError, RayTaskError
 
 from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed, UsageError
@@ -21,14 +24,15 @@ from qfleet.common.hardware import usable_cores
 from qfleet.common.task import Task
 from qfleet.runtime.local_ray import Environment, local_ray
 from qfleet.runtime.parts import LEARNER, Part, Report, parts_of
-from qfleet.runtime.ray_parts import CLASSES, RayPort, RayReply, UsersContext
-from qfleet.runtime.transport import frozen
+from qfleet.runtime.ray_parts import CLASSES, RayPort, UsersContext
+from qfleet.runtime.transport import Down, Failure, Frozen
 
 _SHIFT_SECONDS = 0.2  # a part always has its next shift queued, so it never waits for the supervisor
 _SHARD_REPORT_SECONDS = 0.5
 _WAIT_SECONDS = 0.1
 _HALT_SECONDS = 5.0
 _START_SECONDS_PER_PART = 10.0  # on one core
+_NEVER: Future[None] = Future()  # so that a wait with nothing else to wait for still pauses
 
 
 def _dashboard_line(url: str) -> str:
@@ -39,6 +43,14 @@ def _dashboard_line(url: str) -> str:
     return f"http://{url} (sign in with the token that `{command} get-auth-token` prints)"
 
 
+@dataclass
+class _Member:
+    handle: Any
+    calls: deque[Future[Any]]  # its start, and later its shifts
+    admitted: bool = False
+    silent_seconds: float = 0.0
+
+
 class OnRay:
     """Uses the Ray that the caller is connected to, and leaves it running; otherwise starts one of its own."""
 
@@ -46,16 +58,15 @@ class OnRay:
         self._config, self._task = config, task
         self._object_store_bytes, self._gpus, self._visible_gpus = object_store_bytes, gpus, visible_gpus
         self._users = UsersContext.capture(config)
-        self._parts = parts_of(config)
-        self._handles: dict[Part, Any] = {}
-        self._shifts: dict[Part, deque[RayReply]] = {part: deque() for part in self._parts}
-        self._silent_seconds = dict.fromkeys(self._parts, 0.0)
+        self._parts, self._timeout_seconds = parts_of(config), config.runtime.timeout_seconds
+        self._members: dict[Part, _Member] = {}
         self._reports: list[Report] = []
+        self._started: list[Part] = []
+        self._failures: list[Failure] = []
         self._halted = False
-        self._failed: set[Part] = set()
         self._shards_asked_at = 0.0
         self.dashboard: str | None = None
-        self.processes: list[dict[str, Any]] = []
+        self.processes: dict[Part, dict[str, Any]] = {}
         if gpus and ray.is_initialized():
             self._check_gpus()
 
@@ -88,106 +99,132 @@ class OnRay:
                 url, environment = stack.enter_context(local)
                 self.dashboard = _dashboard_line(url) if url else None
             stack.callback(self._end_parts)
-            self._start_parts(self._users._replace(environment=environment))
+            self._users, self._resources = self._users._replace(environment=environment), self._requests()
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def _start_parts(self, users: UsersContext) -> None:
-        namespace = f"qfleet-{uuid.uuid4().hex}"  # so that runs on one cluster can all use the plain names
-        for part, resources in self._requests().items():
-            remote: Any = ray.remote(CLASSES[part.role])
-            self._handles[part] = remote.options(name=str(part), namespace=namespace, **resources).remote(part)
-        shards = [RayPort(part, handle) for part, handle in self._handles.items() if part.role == "replay"]
-        replies = {
-            part: RayReply(part, handle.start.remote(self._config, self._task, shards, users))
-            for part, handle in self._handles.items()
-        }
-        grace = _START_SECONDS_PER_PART * math.ceil(len(self._parts) / usable_cores())
-        limit = self._config.runtime.timeout_seconds + grace
-        for part, reply in replies.items():
-            self.processes.append(self._await(part, reply, limit, lambda reply: self._wait([reply])))
+    def launch(self, part: Part, incarnation: int) -> None:
+        remote: Any = ray.remote(CLASSES[part.role])
+        namespace = f"qfleet-{uuid.uuid4().hex}"  # so that every run and incarnation can use the plain name
+        handle = remote.options(name=str(part), namespace=namespace, **self._resources[part]).remote(part)
+        start = handle.start.remote(self._config, self._task, incarnation, self._users)
+        self._members[part] = _Member(handle, deque([start.future()]))
+
+    def changes(self) -> tuple[list[Part], list[Failure]]:
+        found, self._started, self._failures = (self._started, self._failures), [], []
+        return found
+
+    def admit(self, part: Part) -> None:
+        if part in self._members:
+            self._members[part].admitted = True
+
+    def port(self, part: Part) -> RayPort:
+        return RayPort(self._members[part].handle, self._timeout_seconds)
 
     def _end_parts(self) -> None:
         """Let the environments close, briefly, and then kill every part."""
         try:
             if self._halted:
-                healthy = [part for part in self._parts if part.role == "actor" and part not in self._failed]
-                closing = [RayPort(part, self._handles[part]).call("close").future for part in healthy]
-                concurrent.futures.wait(closing, _HALT_SECONDS)
+                actors = [self._members[part].handle for part in self.processes if part.role == "actor"]
+                concurrent.futures.wait([actor.call.remote("close").future() for actor in actors], _HALT_SECONDS)
         finally:
-            for handle in self._handles.values():
-                ray.kill(handle)
+            for member in self._members.values():
+                ray.kill(member.handle)
 
-    @staticmethod
-    def _wait(replies: list[RayReply]) -> float:
-        """Wait a moment for any reply. Returns the seconds that count, which leave out any time spent suspended."""
-        began = time.monotonic()
-        concurrent.futures.wait([reply.future for reply in replies], _WAIT_SECONDS, "FIRST_COMPLETED")
-        return min(time.monotonic() - began, 5 * _WAIT_SECONDS)
-
-    @staticmethod
-    def _await(part: Part, reply: RayReply, limit_seconds: float, wait: Callable[[RayReply], float]) -> Any:
-        waited = 0.0
-        while not reply.done():
-            waited += wait(reply)
-            if waited > limit_seconds:
-                raise frozen(part, limit_seconds)
-        return reply.result()
+    def _fail(self, part: Part, error: Exception) -> None:
+        """A user's mistake ends the run, since a new part would make it again."""
+        ray.kill(self._members.pop(part).handle)
+        self.processes.pop(part, None)
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, UsageError) and not self._halted:
+            raise cause from None
+        message = str(cause) if isinstance(cause, RunFailed | UsageError) else f"{part} died: {error}"
+        self._failures.append(Failure(part, message, raised=isinstance(error, RayTaskError)))
 
     def _give_shifts(self) -> None:
         ask_shards = time.monotonic() > self._shards_asked_at + _SHARD_REPORT_SECONDS
         if ask_shards:
             self._shards_asked_at = time.monotonic()
-        for part, shifts in self._shifts.items():
+        for part, member in self._members.items():
             queued, seconds = (int(ask_shards), 0.0) if part.role == "replay" else (2, _SHIFT_SECONDS)
-            while len(shifts) < queued:
-                shifts.append(RayReply(part, self._handles[part].work.remote(seconds)))
+            while member.admitted and len(member.calls) < queued:
+                member.calls.append(member.handle.work.remote(seconds).future())
 
-    def _pump(self, *others: RayReply) -> float:
-        """Keep the parts at work, and collect their reports. Returns the seconds spent waiting."""
+    def _limit_seconds(self, part: Part) -> float:
+        if self._halted and part.role == "actor":  # the others hold what is to be saved
+            return _HALT_SECONDS
+        start_seconds = _START_SECONDS_PER_PART * math.ceil(len(self._parts) / usable_cores())
+        return self._timeout_seconds + (0 if part in self.processes else start_seconds)
+
+    def _pump(self, *others: Future[Any]) -> float:
+        """Keep the parts at work, and collect their answers. Returns the seconds spent waiting, unless suspended."""
         if not self._halted:
             self._give_shifts()
-        waited = self._wait([*others, *(shifts[0] for shifts in self._shifts.values() if shifts)])
-        limit = _HALT_SECONDS if self._halted else self._config.runtime.timeout_seconds
-        for part, shifts in self._shifts.items():
+        began, heads = time.monotonic(), [member.calls[0] for member in self._members.values() if member.calls]
+        concurrent.futures.wait([*others, *heads, _NEVER], _WAIT_SECONDS, "FIRST_COMPLETED")
+        waited = min(time.monotonic() - began, 5 * _WAIT_SECONDS)
+        for part, member in list(self._members.items()):
             try:
-                self._silent_seconds[part] += waited if shifts else 0
-                while shifts and shifts[0].done():
-                    self._reports.append(shifts.popleft().result())
-                    self._silent_seconds[part] = 0
-                if shifts and self._silent_seconds[part] > limit:
-                    raise frozen(part, limit)
-            except (RunFailed, UsageError):
-                shifts.clear()
-                self._failed.add(part)
-                if not self._halted:
-                    raise
+                member.silent_seconds += waited if member.calls else 0
+                while member.calls and member.calls[0].done():
+                    answer, member.silent_seconds = member.calls.popleft().result(), 0
+                    if part in self.processes:
+                        self._reports.append(answer)
+                    else:
+                        self.processes[part] = answer
+                        self._started.append(part)
+                if member.calls and member.silent_seconds > self._limit_seconds(part):
+                    raise Frozen(part, self._limit_seconds(part))
+            except (RayError, Frozen) as error:
+                self._fail(part, error)
         return waited
+
+    def _take_reports(self) -> list[Report]:
+        reports, self._reports = self._reports, []
+        return reports
 
     def advance(self) -> list[Report]:
         self._pump()
-        reports, self._reports = self._reports, []
-        return reports
+        return self._take_reports()
 
-    def call(self, part: Part, method: str, *args: Any) -> Any:
-        reply = RayPort(part, self._handles[part]).call(method, *args)
-        given_up = self._silent_seconds[part] > self._config.runtime.timeout_seconds
-        limit = _WAIT_SECONDS if given_up else self._config.runtime.timeout_seconds
-        return self._await(part, reply, limit, self._pump)
+    def _check_up(self, parts: Sequence[Part]) -> None:
+        if down := [part for part in parts if part not in self.processes]:
+            raise Down(f"{down[0]} is down.")
+
+    def call(self, parts: Sequence[Part], method: str, *args: Any) -> list[Any]:
+        self._check_up(parts)
+        futures = [self._members[part].handle.call.remote(method, *args).future() for part in parts]
+        waited, results = 0.0, []
+        for part, future in zip(parts, futures, strict=True):
+            try:
+                while not future.done():
+                    waited += self._pump(future)
+                    self._check_up(parts)
+                    if waited > self._timeout_seconds:
+                        raise Frozen(part, self._timeout_seconds)
+                results.append(future.result())
+            except (RayError, Frozen) as error:
+                self._fail(part, error)
+                self._check_up(parts)
+        return results
+
+    def fetch(self, part: Part, method: str, *args: Any) -> Any:
+        try:
+            return ray.get(self._members[part].handle.call.remote(method, *args), timeout=self._timeout_seconds)
+        except (KeyError, RayError):
+            raise Down(f"{part} did not hand over its state") from None
 
     def halt(self) -> list[Report]:
         self._halted = True
-        while any(self._shifts.values()):
-            self._pump()
-        self._shifts |= {
-            part: deque([RayReply(part, handle.work.remote(0))])
-            for part, handle in self._handles.items()
-            if part.role == "replay" and part not in self._failed
-        }
-        while any(self._shifts.values()):
-            self._pump()
-        reports, self._reports = self._reports, []
-        return reports
+        for part in [part for part in self._members if part not in self.processes]:  # still starting
+            ray.kill(self._members.pop(part).handle)
+        for roles in ((), ("replay",)):  # the shards report last, once the others have stopped calling them
+            for part, member in self._members.items():
+                if part.role in roles:
+                    member.calls.append(member.handle.work.remote(0).future())
+            while any(member.calls for member in self._members.values()):
+                self._pump()
+        return self._take_reports()

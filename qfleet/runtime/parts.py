@@ -1,13 +1,13 @@
 """The parts of a run: how each role is put together, and the host that a transport keeps it in."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from qfleet.common import seeds
+from qfleet.common import encoding, seeds
 from qfleet.common.config import Config
-from qfleet.common.errors import blame
-from qfleet.common.messages import Broadcast, Port
+from qfleet.common.errors import RunFailed, blame
+from qfleet.common.messages import Broadcast
 from qfleet.common.task import Task
 from qfleet.replay_server.client import Reader, Writer
 from qfleet.replay_server.shard import Shard
@@ -22,23 +22,25 @@ class Part(NamedTuple):
 
 
 LEARNER = Part("learner")
+_OF_ANY_ROLE: dict[str, Callable[..., Any]] = {"moment": encoding.moment_of, "return_to": encoding.return_to}
 
 
 class Report(NamedTuple):
     part: Part
     busy_seconds: float
     facts: dict[str, Any]
+    save_seconds: float = 0.0  # the longest that a call for a checkpoint has held it up since its last report
 
 
 def parts_of(config: Config) -> list[Part]:
-    """Shards come first, since the others are handed them."""
+    """In the order in which they take turns."""
     shards = [Part("replay", number) for number in range(config.replay.shards or 1)]
     return [*shards, LEARNER, *(Part("actor", number) for number in range(config.actors.count or 1))]
 
 
-def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broadcast: Broadcast) -> Any:
+def _build(part: Part, config: Config, task: Task, broadcast: Broadcast, incarnation: int) -> Any:
     if part.role == "replay":
-        return Shard(config.replay, part.number, config.seed, config.grant_ticks)
+        return Shard(config.replay, part.number, config.seed)
 
     # Imported here, so that a shard's process never loads torch.
     import torch
@@ -53,30 +55,50 @@ def _build(part: Part, config: Config, task: Task, shards: Sequence[Port], broad
     if part.role == "actor":
         if own_process:
             torch.set_num_threads(max(1, int(config.actors.cpus)))
-        return Actor(config, part.number, make_q(config, task, for_speed=True), Writer(shards, part.number), broadcast)
+        return Actor(
+            config, part.number, make_q(config, task, for_speed=True), Writer(part.number), broadcast, incarnation
+        )
     rng = seeds.stream(config.seed, "learner")
     network_seed, dropout_seed = int(rng.integers(2**63)), int(rng.integers(2**63))
     torch.set_num_threads(config.learner.threads or 1)
     on_gpu = choose_device(config.learner.device).type == "cuda"
     (torch if on_gpu else torch.default_generator).manual_seed(dropout_seed)
     if config.rounds.on:
-        return RoundLearner(config, task, Reader(shards, rng), broadcast)
+        return RoundLearner(config, task, Reader(rng, config.grant_ticks), broadcast)
     network = make_network(config.learner, task, network_seed)
-    return Learner(config, task, network, Reader(shards, rng), broadcast, threaded=own_process)
+    return Learner(config, task, network, Reader(rng, config.grant_ticks), broadcast, threaded=own_process)
 
 
 class Host:
-    """Holds one role, times its work, and puts the part's name on whatever it raises."""
+    """Holds one role, times its work, and puts the part's name on whatever it raises. It is not used after that."""
 
-    def __init__(self, part: Part, config: Config, task: Task, shards: Sequence[Port], broadcast: Broadcast) -> None:
+    def __init__(self, part: Part, config: Config, task: Task, broadcast: Broadcast, incarnation: int = 0) -> None:
         self.part, self._name = part, str(part)
-        self._busy_seconds = 0.0
+        self._busy_seconds = self._save_seconds = 0.0
+        self._failure: RunFailed | None = None
         with blame(self._name):
-            self.role = _build(part, config, task, shards, broadcast)
+            self.role = _build(part, config, task, broadcast, incarnation)
 
     def call(self, method: str, *args: Any) -> Any:
-        with blame(self._name):
-            return getattr(self.role, method)(*args)
+        if self._failure:
+            raise self._failure
+        began = time.perf_counter()
+        try:
+            with blame(self._name):
+                if method in _OF_ANY_ROLE:
+                    return _OF_ANY_ROLE[method](self.role, *args)
+                return getattr(self.role, method)(*args)
+        except RunFailed as failure:
+            self._failure = failure
+            raise
+        finally:
+            if method in ("save", "page"):
+                self._save_seconds = max(self._save_seconds, time.perf_counter() - began)
+
+    def close(self) -> None:
+        if self.part.role != "replay":
+            with blame(self._name):
+                self.role.close()
 
     def turn(self) -> bool:
         """Give the role one step. Returns whether it had work."""
@@ -87,4 +109,5 @@ class Host:
         return worked
 
     def report(self) -> Report:
-        return Report(self.part, self._busy_seconds, self.call("report"))
+        save_seconds, self._save_seconds = self._save_seconds, 0.0
+        return Report(self.part, self._busy_seconds, self.call("report"), save_seconds)

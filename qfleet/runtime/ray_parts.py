@@ -1,6 +1,7 @@
 """What runs inside a part's Ray actor: its host, and its links to the other parts."""
 
 import concurrent.futures
+import contextlib
 import os
 import sys
 import threading
@@ -12,13 +13,13 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayError, RayTaskError, ReferenceCountingAssertionError
+from ray.exceptions import RayError
 
 from qfleet.common import usercode
 from qfleet.common.config import Config
-from qfleet.common.errors import RunFailed, UsageError, blame
+from qfleet.common.errors import UsageError, blame
 from qfleet.common.hardware import keep_large_blocks, never_preempt
-from qfleet.common.messages import Arrays, Reply
+from qfleet.common.messages import Arrays, Reply, Unreachable
 from qfleet.common.task import Task
 from qfleet.runtime.local_ray import Environment, set_environment
 from qfleet.runtime.parts import LEARNER, Host, Part, Report
@@ -32,36 +33,38 @@ _unanswered: set[concurrent.futures.Future[Any]] = set()  # the calls of this pr
 
 
 class RayReply:
-    """A remote result. A failure is put down to the part that was called, not to the caller."""
+    """A remote result, as a role sees it. The supervisor hears from the part that was called why it failed."""
 
-    def __init__(self, part: Part, reference: Any) -> None:
-        self._part, self._reference, self.future = part, reference, reference.future()
+    def __init__(self, reference: Any, timeout_seconds: float) -> None:
+        self._reference, self.future = reference, reference.future()
+        self._deadline = time.monotonic() + timeout_seconds
         _unanswered.add(self.future)
         self.future.add_done_callback(_unanswered.discard)
 
     def done(self) -> bool:
-        return self.future.done()
+        return self.future.done() or time.monotonic() > self._deadline
 
     def result(self) -> Any:
         try:
-            return self.future.result()
-        except RayError as error:
-            if isinstance(error, RayTaskError) and isinstance(error.cause, RunFailed | UsageError):
-                raise error.cause from None
-            raise RunFailed(f"{self._part} died: {error}") from None
+            return self.future.result(0)
+        except (RayError, TimeoutError) as error:
+            _unanswered.discard(self.future)
+            raise Unreachable(str(error)) from None
 
 
 class RayPort(NamedTuple):
-    part: Part
     handle: Any
+    timeout_seconds: float
 
     def call(self, method: str, *args: Any) -> RayReply:
-        return RayReply(self.part, self.handle.call.remote(method, *args))
+        return RayReply(self.handle.call.remote(method, *args), self.timeout_seconds)
 
 
 class _WeightsReply(RayReply):
     def result(self) -> Arrays | None:
-        return None if isinstance(self.future.exception(), ReferenceCountingAssertionError) else super().result()
+        with contextlib.suppress(Unreachable):
+            return super().result()
+        return None
 
 
 class RayBroadcast:
@@ -71,7 +74,8 @@ class RayBroadcast:
     of them. So the learner holds the last few, and an actor that still comes too late waits for newer ones.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = timeout_seconds
         self._held: deque[Any] = deque(maxlen=_WEIGHTS_HELD)
 
     def put(self, arrays: Arrays) -> Any:
@@ -79,7 +83,7 @@ class RayBroadcast:
         return self._held[-1]
 
     def fetch(self, ticket: Any) -> Reply:
-        return _WeightsReply(LEARNER, ticket)
+        return _WeightsReply(ticket, self._timeout_seconds)
 
 
 class UsersContext(NamedTuple):
@@ -127,14 +131,14 @@ class RayHost:
     def __repr__(self) -> str:
         return str(self._part)
 
-    def start(self, config: Config, task: Task, shards: list[RayPort], users: UsersContext) -> dict[str, Any]:
+    def start(self, config: Config, task: Task, incarnation: int, users: UsersContext) -> dict[str, Any]:
         with blame(str(self._part)):
             users.install()
         if self._part.role != "replay":
             keep_large_blocks()
         if self._part != LEARNER:
             never_preempt()
-        self._host = Host(self._part, config, task, shards, RayBroadcast())
+        self._host = Host(self._part, config, task, RayBroadcast(config.runtime.timeout_seconds), incarnation)
         # Each pause ends in a call. An actor that waits is two grants ahead of need, so it can ask seldom.
         self._longest_pause, self._slack_turns, self._backoff = _LEARNERS_LONGEST_PAUSE_SECONDS, 0.0, 7
         if self._part.role == "actor":

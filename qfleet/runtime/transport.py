@@ -1,33 +1,60 @@
 """What the supervisor needs of a way to run the parts."""
 
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from qfleet.common.errors import RunFailed
+from qfleet.common.messages import Port
 from qfleet.runtime.parts import Part, Report
 
 
+class Failure(NamedTuple):
+    part: Part
+    message: str
+    raised: bool  # as opposed to dying or freezing
+
+
+class Down(RunFailed):
+    """The part that was called has failed. Its Failure comes, or came, by way of `changes`."""
+
+
+class Frozen(RunFailed):
+    def __init__(self, part: object, timeout_seconds: float) -> None:
+        super().__init__(
+            f"{part} is frozen: it has not answered for {timeout_seconds:g} s. "
+            "If it is only slow, raise runtime.timeout_seconds."
+        )
+
+
 class Transport(Protocol):
-    """A context manager that starts the parts and always ends them. Any method may raise RunFailed."""
+    """A context manager that always ends the parts. One that fails is ended at once, and can be launched again."""
 
     dashboard: str | None  # where the dashboard is and how to sign in
-    processes: list[dict[str, Any]]  # role, name, pid and node of each part
+    processes: dict[Part, dict[str, Any]]  # role, name, pid and node of each part that has started and not failed
 
     def __enter__(self) -> "Transport": ...
 
     def __exit__(self, *exception: object) -> None: ...
 
+    def launch(self, part: Part, incarnation: int) -> None:
+        """Begin to start a part."""
+
+    def changes(self) -> tuple[list[Part], list[Failure]]:
+        """The parts that have started since the last call, and the failures."""
+
+    def admit(self, part: Part) -> None:
+        """From now on, give a part that has started its turns of work."""
+
+    def port(self, part: Part) -> Port: ...
+
     def advance(self) -> list[Report]:
         """Let the parts work for a moment. Returns the reports that came in, each part's in order."""
 
-    def call(self, part: Part, method: str, *args: Any) -> Any:
-        """Call a role's method, and wait for the result."""
+    def call(self, parts: Sequence[Part], method: str, *args: Any) -> list[Any]:
+        """Call a method of each role, and wait for the results while the others work. Raises Down."""
+
+    def fetch(self, part: Part, method: str, *args: Any) -> Any:
+        """Likewise from another thread, for a method that the role's work does not disturb."""
 
     def halt(self) -> list[Report]:
         """Give out no more work. Returns the last reports of the parts that can still give one."""
-
-
-def frozen(part: object, timeout_seconds: float) -> RunFailed:
-    return RunFailed(
-        f"{part} is frozen: it has not answered for {timeout_seconds:g} s. "
-        "If it is only slow, raise runtime.timeout_seconds."
-    )

@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Self
 
-from qfleet.runtime.transport import frozen
+from qfleet.runtime.transport import Frozen
 
 _TICK_SECONDS = 0.5
 
@@ -31,7 +31,7 @@ class Watchdog:
         if self._part is not None and self._ticks * _TICK_SECONDS > self._timeout_seconds and sys.gettrace() is None:
             part = self._part
             self.watch(None)
-            raise frozen(part, self._timeout_seconds)
+            raise Frozen(part, self._timeout_seconds)
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGALRM) == signal.SIG_DFL:

@@ -2,12 +2,11 @@ import concurrent.futures
 
 import numpy as np
 import scripted
-from helpers import Direct, config_of, serve, shards_of
+from helpers import config_of, serve, shards_of, writer_of
 from ray.exceptions import ReferenceCountingAssertionError
 
 from qfleet.actors.actor import Actor
 from qfleet.common.messages import Notice, Published
-from qfleet.replay_server.client import Writer
 from qfleet.runtime.ray_parts import RayBroadcast
 
 
@@ -33,13 +32,19 @@ def test_play_goes_on_while_weights_are_fetched_and_stops_when_credit_ends():
     exploration = {"epsilon_start": 0, "epsilon_end": 0}
     config = config_of(env={"id": "scripted:Scripted"}, actors={"envs": 2}, exploration=exploration)
     (shard,), broadcast = shards_of(config), SlowBroadcast()
-    actor = Actor(config, 0, Forced(), Writer([Direct(shard)]), broadcast)
+    actor = Actor(config, 0, Forced(), writer_of([shard]), broadcast)
     assert not actor.step()
 
+    serve(shard, notice=Notice(ticks=300, weights=Published(6, "ticket")))
+    assert not actor.step()  # it does not play at random once there are weights to be had
+    broadcast.reply.set_result({"action": 1})
+    assert actor.step()
+
+    broadcast.reply = concurrent.futures.Future()
     serve(shard, notice=Notice(ticks=300, weights=Published(7, "ticket")))
     scripted.LOG.clear()
-    assert all(actor.step() for _ in range(100))
-    assert {row["action"] for row in scripted.LOG} == {0, 1, 2, 3}
+    assert all(actor.step() for _ in range(99))
+    assert {row["action"] for row in scripted.LOG} == {1}
 
     broadcast.reply.set_result({"action": 2})
     scripted.LOG.clear()
@@ -59,7 +64,7 @@ def test_weights_that_ray_has_freed_are_skipped_for_newer_ones():
 
     config = config_of(env={"id": "scripted:Scripted"})
     (shard,) = shards_of(config)
-    actor = Actor(config, 0, Forced(), Writer([Direct(shard)]), RayBroadcast())
+    actor = Actor(config, 0, Forced(), writer_of([shard]), RayBroadcast(60))
     freed = ReferenceCountingAssertionError("00", None, "")
     for version, outcome, due in ((1, {"action": 1}, 1), (2, freed, 1), (3, {"action": 3}, 3)):
         serve(shard, notice=Notice(ticks=10**6, weights=Published(version, Ticket(outcome))))

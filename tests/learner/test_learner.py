@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qfleet.actors.actor import Actor
+from qfleet.common.messages import Epoch
 from qfleet.common.qfunction import NetworkQ, make_network
 from qfleet.learner.learner import Learner
 from qfleet.learner.limiter import window_steps
@@ -43,11 +44,16 @@ def assemble(port=Direct, **sections):
     config = config_of(env={"id": "scripted:Scripted", "kwargs": {"lengths": [23, 200]}}, **sections)
     task, ports = envs_of(id="scripted:Scripted").task, [port(shard) for shard in shards_of(config)]
     network = make_network(config.learner, task)
-    learner = Learner(config, task, network, Reader(ports, np.random.default_rng(0)), LocalBroadcast(), False)
+    learner = Learner(
+        config, task, network, Reader(np.random.default_rng(0), config.grant_ticks), LocalBroadcast(), False
+    )
     actors = [
-        Actor(config, index, NetworkQ(make_network(config.learner, task)), Writer(ports, index), LocalBroadcast())
+        Actor(config, index, NetworkQ(make_network(config.learner, task)), Writer(index), LocalBroadcast())
         for index in range(config.actors.count or 1)
     ]
+    for actor in actors:
+        actor.join(1, dict(enumerate(ports)), False)
+    learner.join(Epoch(1), dict(enumerate(ports)), {})
     return config, learner, actors
 
 
@@ -76,7 +82,7 @@ def test_the_ratio_holds_and_neither_side_stalls(actors, envs, shards, chunk_ste
         worked = [actor.step() for actor in players] + [rng.random() < learner_speed and learner.step()]
         idle_rounds = 0 if any(worked) else idle_rounds + 1
         assert idle_rounds < 1000
-        steps = sum(actor.report()["steps"] for actor in players)
+        steps = sum(actor.report()["played"].steps for actor in players)
         paid_for = learner.update.updates * 64 / ratio
         assert paid_for <= max(0, steps - 50) <= paid_for + slack
 

@@ -4,12 +4,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import Direct, config_of, serve, shards_of
+from helpers import config_of, reader_of, serve, shards_of, writer_of
 from hypothesis import given
 from hypothesis import strategies as st
 
 from qfleet.common.messages import Chunk, Notice
-from qfleet.replay_server.client import Reader, Writer
 
 
 def replay(**settings):
@@ -38,7 +37,7 @@ def test_many_shards_sample_as_one_buffer(sizes, exponent):
         shard.insert(numbered(numbers, errors), 0, 0)
     due = (errors.astype(float) + 1e-3) ** exponent
     due /= due.sum()
-    found, samples = draw(Reader([Direct(shard) for shard in shards], np.random.default_rng(0)), 100_000)
+    found, samples = draw(reader_of(shards), 100_000)
     np.testing.assert_allclose(samples.probabilities, due[found], rtol=1e-6)
     for part in (found, found[:20_000]):  # any batch cut from the request is as good as the whole
         counts = np.bincount(part, minlength=60)
@@ -47,7 +46,7 @@ def test_many_shards_sample_as_one_buffer(sizes, exponent):
 
 def test_probabilities_are_those_really_used_when_a_shards_mass_has_changed():
     shards = replay(shards=2, capacity=20)
-    reader = Reader([Direct(shard) for shard in shards], np.random.default_rng(0))
+    reader = reader_of(shards)
     shards[0].insert(numbered([0]), 0, 0)
     shards[1].insert(numbered([1]), 0, 0)
     draw(reader, 1)
@@ -60,7 +59,7 @@ def test_probabilities_are_those_really_used_when_a_shards_mass_has_changed():
 
 def test_new_priorities_reach_the_right_shard_and_a_new_step_takes_the_largest_of_all():
     shards = replay(shards=2, capacity=20)
-    reader = Reader([Direct(shard) for shard in shards], np.random.default_rng(0))
+    reader = reader_of(shards)
     shards[0].insert(numbered([0]), 0, 0)
     shards[1].insert(numbered([1]), 0, 0)
     found, samples = draw(reader, 50)
@@ -86,22 +85,24 @@ def test_a_late_priority_only_moves_the_dropped_counter(event):
 
 def test_writers_fill_shards_evenly_so_the_oldest_steps_go_first():
     shards = replay(shards=3, capacity=61)
-    writer = Writer([Direct(shard) for shard in shards], first_shard=5)
+    writer = writer_of(shards, first_shard=5)
     for start in range(0, 240, 4):
         for numbers in ([start], [], range(start + 1, start + 4)):
             writer.send(numbered(numbers), 0, 0)
             writer.receive()
     assert sum(shard.report()["size"] for shard in shards) == 61
-    found, _ = draw(Reader([Direct(shard) for shard in shards], np.random.default_rng(0)), 5000)
+    found, _ = draw(reader_of(shards), 5000)
     assert set(range(186, 240)) <= set(found) <= set(range(172, 240))
 
 
 @given(shards=st.integers(1, 5), allowed=st.lists(st.integers(0, 400), min_size=1), wanted=st.integers(1, 40))
 def test_shards_hand_out_exactly_the_credit_that_the_learner_gave(shards, allowed, wanted):
     parts, granted = replay(shards=shards), 0
+    reader = reader_of(parts)
     for ticks in sorted(allowed):
+        reader.request(0, Notice(ticks))
+        reader.receive()
         for shard in parts:
-            serve(shard, notice=Notice(ticks))
             while grant := shard.insert([], wanted, 0).ticks:
                 assert 0 < grant <= wanted
                 granted += grant

@@ -8,7 +8,7 @@ import pytest
 from helpers import VECTOR
 
 import qfleet
-from qfleet.runs import weights
+from qfleet.runs import files, weights
 
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
 
@@ -40,7 +40,7 @@ def test_a_damaged_file_is_named(damage):
 
 def test_a_newer_format_is_refused_by_name(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(weights, "FORMAT_VERSION", 99)
+        patch.setattr(files, "FORMAT_VERSION", 99)
         weights.save(Path("w"), some(1))
     with pytest.raises(qfleet.UsageError, match="format 99"):
         weights.load(Path("w"))

@@ -10,11 +10,13 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import chaos
 import psutil
 import pytest
 from helpers import start_cli, wait_for
 
 import qfleet
+from qfleet.runs.checkpoints import Checkpoints
 
 ENDLESS = ("train", "CartPole-v1", "--run", "run", "--minutes", 5, "--set", "runtime.metrics_every_seconds=0.2")
 NO_DASHBOARD = ("--set", "runtime.dashboard=false")
@@ -87,8 +89,8 @@ def test_ray_listens_on_loopback_alone_and_asks_nothing_of_the_outside(start, tm
 
 @pytest.mark.parametrize(
     ("number", "placement"),
-    [(number, NO_DASHBOARD) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)]
-    + [(number, ("--in-process",)) for number in (signal.SIGINT, signal.SIGTERM)],
+    [(number, NO_DASHBOARD) for number in (signal.SIGINT, signal.SIGTERM)]
+    + [(number, ("--in-process",)) for number in (signal.SIGINT, signal.SIGHUP)],
 )
 def test_a_signal_to_the_group_saves_fresh_weights_and_leaves_no_process(start, number, placement):
     process = start(*ENDLESS, *placement)
@@ -100,6 +102,8 @@ def test_a_signal_to_the_group_saves_fresh_weights_and_leaves_no_process(start, 
     status = qfleet.Run("run").status
     assert (status["state"], status["reason"]) == ("stopped", number.name)
     assert qfleet.load("run").updates == status["metrics"]["updates"] >= updates_before
+    saved = Checkpoints(qfleet.Run("run"), print).latest()
+    assert sum(shard["size"] for shard in saved["shards"]) == saved["steps"] == status["metrics"]["steps"]
 
 
 @pytest.mark.parametrize(("number", "processes"), [(signal.SIGINT, 2), (signal.SIGTERM, 6), (signal.SIGINT, 16)])
@@ -113,12 +117,10 @@ def test_a_signal_while_ray_starts_ends_the_run_cleanly(number, processes):
     assert left_behind() == []
 
 
-def test_the_parts_exit_when_the_supervisor_is_killed(start):
-    process = start(*ENDLESS, *NO_DASHBOARD)
-    assert len(left_behind()) > 5
-    process.kill()
-    process.wait()
-    wait_for(lambda: not left_behind(), 20)
+def test_a_run_survives_kills_and_freezes_of_every_part_and_leaves_no_process(tmp_path):
+    """The short form of `make chaos`."""
+    first = [[("actor", "kill"), ("replay", "freeze")], [("learner", "kill")], [("supervisor", "kill")]]
+    assert len(chaos.survive(tmp_path, strikes=4, seed=0, first=first).recoveries) == 3
 
 
 NOTEBOOK = """

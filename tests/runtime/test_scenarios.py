@@ -1,7 +1,6 @@
 """One suite of whole runs, on Ray and in one process."""
 
-import os
-import signal
+import itertools
 import threading
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 import pytest
 import scripted
 import torch
-from helpers import assert_transitions, wait_for
+from helpers import assert_transitions, scripted_steps, stored_chunks, wait_for
 
 import qfleet
 from qfleet.learner.limiter import window_steps
@@ -180,10 +179,11 @@ MESSAGES = {
 }
 
 
-@pytest.mark.parametrize("fault", MESSAGES)
-@pytest.mark.parametrize("part", ["actor-0", "learner"])
-def test_a_part_that_raises_exits_or_freezes_ends_the_run_and_is_named(train, part, fault):
-    settings = {"runtime.timeout_seconds": 3 if fault == "freeze" else 60}
+@pytest.mark.parametrize(
+    ("part", "fault"), [("actor-0", "sys.exit"), ("actor-0", "freeze"), ("learner", "raise"), ("learner", "freeze")]
+)
+def test_without_restarts_a_part_that_raises_exits_or_freezes_ends_the_run_and_is_named(train, part, fault):
+    settings = {"runtime.timeout_seconds": 3 if fault == "freeze" else 60, "runtime.max_restarts": 0}
     with pytest.raises(qfleet.RunFailed, match=MESSAGES[fault].format(part)):
         if part == "learner":
             settings["learner.network_kwargs.fault"] = fault
@@ -208,34 +208,6 @@ def test_a_shard_that_raises_in_one_process_is_named(monkeypatch):
     monkeypatch.setattr("qfleet.replay_server.store.ChunkStore.gather", lambda *_: scripted.misbehave("raise"))
     with pytest.raises(qfleet.RunFailed, match=MESSAGES["raise"].format("replay-0")):
         qfleet.train("scripted:Scripted", settings=SMALL, in_process=True, progress=False)
-
-
-@pytest.mark.parametrize(
-    ("part", "number", "message"),
-    [
-        ("actor-0", signal.SIGKILL, "died"),
-        ("replay-1", signal.SIGKILL, "died"),
-        ("learner", signal.SIGKILL, "died"),
-        ("replay-1", signal.SIGSTOP, "is frozen"),
-    ],
-)
-def test_a_process_that_dies_or_freezes_on_ray_is_named(shared_ray, part, number, message):
-    pids = {}
-
-    def strike():
-        wait_for(lambda: Path("run/metrics.jsonl").exists() and qfleet.Run("run").metrics.height > 2)
-        pids.update({process["name"]: process["pid"] for process in qfleet.Run("run").status["processes"]})
-        os.kill(pids[part], number)
-
-    threading.Thread(target=strike).start()
-    try:
-        with pytest.raises(qfleet.RunFailed, match=f"^{part} {message}"):
-            settings = SMALL | {"runtime.timeout_seconds": 3 if number == signal.SIGSTOP else 60}
-            qfleet.train("scripted:Scripted", settings=settings, run="run", shards=2, progress=False)
-        wait_for(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids.values()), 20)
-    finally:
-        if number == signal.SIGSTOP and Path(f"/proc/{pids[part]}").exists():
-            os.kill(pids[part], signal.SIGKILL)
 
 
 def test_the_replay_does_not_pin_rays_object_store(shared_ray):
@@ -314,3 +286,37 @@ def test_each_round_is_played_with_the_weights_of_the_round_before(transport, tm
     qfleet.train("scripted:Scripted", preset="batch-replay", settings=settings, steps=600, shards=2, **code)
     for rows in steps_by_env(tmp_path).values():
         assert [row["action"] for row in rows[60:]] == [1] * 60 + [2] * 60 + [3] * 60 + [4] * 60
+
+
+def test_an_actor_that_keeps_raising_is_replaced_with_fresh_seeds_and_then_ends_the_run(train, tmp_path):
+    settings = {"exploration": {"epsilon_start": 0, "epsilon_end": 0}, "learner.learning_rate": 0.5}
+    with pytest.raises(qfleet.RunFailed, match=MESSAGES["raise"].format("actor-0") + ".*3 times in a row"):
+        train({"fault": "raise", "log": str(tmp_path), "sleep": 0.001}, settings, loss=scripted.last_action_loss)
+    run, played = qfleet.Run("run"), steps_by_env(tmp_path)
+    assert run.events["event"].to_list() == ["restart", "restart", "gave_up"] and run.last_metrics["restarts"] == 2
+    assert len(played) == 12 and sum({row["action"] for row in rows} == {3} for rows in played.values()) == 8
+    assert qfleet.load(run).updates > 0
+
+
+def test_a_run_resumes_elsewhere_with_other_numbers_of_actors_and_shards(train, transport, tmp_path):
+    script, settings = {"log": str(tmp_path), "lengths": [7, 40]}, {"replay.priority_exponent": 0.5}
+    first = qfleet.train(
+        "scripted:Scripted",
+        preset="control",
+        settings=SMALL | settings | {"env.kwargs": script},
+        shards=3,
+        steps=1000,
+        in_process=True,
+        progress=False,
+    )
+    first.path.rename("moved")
+    run = qfleet.resume("moved", steps=2000, actors=2, shards=2, in_process=transport == "in_process", progress=False)
+    last, stored = run.last_metrics, scripted_steps(itertools.chain(*stored_chunks(run).values()))
+    assert (last["steps"], last["replay_size"], last["samples"], last["resumes"]) == (2000, 2000, 3792, 1)
+    played = [(tuple(row["place"]), row["action"]) for rows in steps_by_env(tmp_path).values() for row in rows]
+    assert sorted(stored) == sorted(played) and len(set(stored)) == 2000
+    assert (
+        run.metrics["steps"].is_sorted()
+        and run.metrics["seconds"].is_sorted()
+        and len(run.episodes) == last["episodes"]
+    )

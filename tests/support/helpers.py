@@ -5,15 +5,21 @@ import sys
 import time
 
 import gymnasium as gym
+import lz4.block
+import msgpack
 import numpy as np
+import scripted
 import torch
 
 from qfleet.actors.envs import make_envs, names
 from qfleet.common import settings
-from qfleet.common.messages import Notice
+from qfleet.common.messages import Epoch, Notice
 from qfleet.common.task import Task
 from qfleet.learner.batch import empty_batch
+from qfleet.replay_server.client import Reader, Writer
 from qfleet.replay_server.shard import Shard
+from qfleet.runs.checkpoints import Checkpoints
+from qfleet.runs.files import read_sealed
 from qfleet.runtime.in_process import Done
 
 ATARI = Task(gym.spaces.Box(0, 255, (4, 84, 84), np.uint8), 6, stack=4, frames_per_step=4, images=True)
@@ -40,8 +46,20 @@ class Direct:
         return Done(getattr(self.role, method)(*args))
 
 
+def reader_of(shards):
+    reader = Reader(np.random.default_rng(0), grant_ticks=16)
+    reader.connect(Epoch(), dict(enumerate(map(Direct, shards))))
+    return reader
+
+
+def writer_of(shards, first_shard=0):
+    writer = Writer(first_shard)
+    writer.connect(0, dict(enumerate(map(Direct, shards))))
+    return writer
+
+
 def shards_of(config):
-    return [Shard(config.replay, index, config.seed, config.grant_ticks) for index in range(config.replay.shards or 1)]
+    return [Shard(config.replay, index, config.seed) for index in range(config.replay.shards or 1)]
 
 
 def serve(shard, count=0, ids=NO_IDS, errors=NO_ERRORS, notice=None):
@@ -102,3 +120,26 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < end, "timed out"
         time.sleep(0.05)
     return found
+
+
+def stored_chunks(run, known=None):
+    """The chunks of a run's last whole checkpoint, by file. `known` has those of files that were read before."""
+    state, found = Checkpoints(run, lambda *_: None).latest(), {}
+    for name, _, _ in (segment for shard in (state["shards"] if state else ()) for segment in shard["segments"]):
+        if name not in (known or {}):
+            _, data, sizes, _ = read_sealed(run.path / "checkpoints" / "replay" / name)
+            found[name] = [chunk.tobytes() for chunk in np.split(data, np.cumsum(sizes)[:-1])]
+        else:
+            found[name] = known[name]
+    return found
+
+
+def scripted_steps(chunks):
+    """The place and action of each transition in chunks of a Scripted environment with a stack of one."""
+    steps = []
+    for chunk in chunks:
+        header, actions, _, _, block, _ = msgpack.unpackb(chunk)
+        actions = np.frombuffer(actions, np.uint16).tolist()
+        frames = np.frombuffer(lz4.block.decompress(block, 64 * (len(actions) + 1)), np.uint8).reshape(-1, 64)
+        steps += [(scripted.spelt(frames[k]), actions[k]) for k in range(np.frombuffer(header, np.uint16)[0])]
+    return steps

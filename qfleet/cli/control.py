@@ -1,0 +1,41 @@
+"""The commands `status` and `stop`."""
+
+import json
+import shlex
+
+import qfleet
+from qfleet.cli import options as o
+
+
+def status(run: o.RunFolder, as_json: o.AsJson = False) -> None:
+    """Say whether a run is alive, how far it is, and where its parts are."""
+    folder = qfleet.Run(run)
+    facts = folder.status
+    last = facts.get("metrics") or folder.last_metrics
+    if as_json:
+        print(json.dumps(last | facts | {"metrics": last}))
+        return
+    print(f"{facts['state']}: {facts['reason']}" if facts["reason"] else facts["state"])
+    if last:
+        score = "no score yet" if last["score"] is None else f"score {last['score']:,.2f}"
+        print(f"{last['seconds']:,.0f} s, {last['steps']:,} steps, {last['updates']:,} updates, {score}")
+    for name in ("restarts", "resumes", "failed_saves", "lost_transitions"):
+        if last.get(name):
+            print(f"{name.replace('_', ' ')}: {last[name]:,} (see events.jsonl)")
+    for process in facts["processes"]:
+        print(f"{process['name']:12} pid {process['pid']} on {process['node']}")
+    if facts["state"] in ("stopped", "failed") and folder.config.env.id:
+        print(f"To go on: qfleet resume {shlex.quote(str(run))}")
+
+
+def stop(run: o.RunFolder) -> None:
+    """Have a run save and exit, and wait until it has."""
+    folder = qfleet.Run(run)
+    was_running, facts = folder.stop(), folder.status
+    if not was_running:
+        print(f"The run is not running: it has {facts['state']}.")
+    elif facts["state"] == "failed":
+        raise qfleet.RunFailed(facts["reason"])
+    else:
+        where = f" at step {facts['metrics']['steps']:,}" if facts.get("metrics") else ""
+        print(f"Stopped{where}. To go on: qfleet resume {shlex.quote(str(run))}")

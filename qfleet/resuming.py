@@ -1,0 +1,68 @@
+"""What a run that goes on may change, and the checkpoint that it goes on from."""
+
+import contextlib
+import re
+from typing import Any
+
+from qfleet.common import presets, usercode
+from qfleet.common.config import Config, parse_count
+from qfleet.common.errors import UsageError
+from qfleet.common.settings import Settings, flatten, read_file
+from qfleet.runs.checkpoints import Checkpoints, State
+from qfleet.runs.files import Damaged
+from qfleet.runs.folder import Run
+from qfleet.runtime.saving import moment_suits
+from qfleet.runtime.tally import limits_reached
+
+_PLACEMENT = ("actors.count", "replay.shards", "learner.device", "learner.gpus", "runtime.in_process")
+_FREE = (
+    *_PLACEMENT,
+    *("actors.cpus", "learner.threads", "learner.precision", "learner.cuda_graph"),
+    *("budget.", "checkpoint.", "runtime."),
+)
+
+
+def settings_to_resume(run: Run, given: Settings, state: State | None, new_budget: bool) -> Settings:
+    """The run's own settings under `given`. A new budget lifts the limits that the run has already reached."""
+    config, own = run.config, read_file(run.config_path)
+    if not config.env.id:
+        raise UsageError(f"{run.path} was fitted to a table, in one go. Run `qfleet fit` again.")
+    usercode.refuse_code_from(run.path, config.code_names)
+    if new_budget and state:
+        for limit in limits_reached(config.budget, state["tally"], state["seconds"]):
+            del own[f"budget.{limit}"]
+        if not (own | given).keys() & {"budget.steps", "budget.episodes", "budget.minutes"}:  # it needs a sure end
+            own["budget.steps"] = state["steps"] + parse_count(presets.load(config.preset)["budget.steps"])
+    if "learner.device" in given:
+        own.pop("learner.gpus", None)
+    if any(given.get(key, own.get(key)) != own.get(key) for key in _PLACEMENT):
+        own.pop("learner.threads", None)  # which followed from those
+    return own | given
+
+
+def _comparable(value: Any) -> Any:
+    """Code from a notebook gets a new name each time that it is handed in."""
+    return re.sub(r"#[0-9a-f]{8}\b", "", repr(value))
+
+
+def check_unchanged(before: Config, now: Config) -> None:
+    old, new = flatten(before.model_dump()), flatten(now.model_dump())
+    for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "preset", key != "env.id", key)):
+        if not key.startswith(_FREE) and _comparable(old.get(key)) != _comparable(new.get(key)):
+            raise UsageError(
+                f"{key} cannot change on resume: the run has {old.get(key)!r}, not {new.get(key)!r}. Only the budget, "
+                "the placement, checkpoint.* and runtime.* can."
+            )
+
+
+def point_of_departure(checkpoints: Checkpoints, latest: State, config: Config) -> State:
+    """The latest checkpoint; or for an exact resume with a larger budget, the one from before the old budget told."""
+    if latest["before_budget"] is None:
+        return latest
+    with contextlib.suppress(Damaged):
+        marked = checkpoints.read(latest["before_budget"])
+        larger = (config.budget.steps or 2**63) > latest["budget_steps"]
+        if larger and moment_suits(config, marked):
+            checkpoints.forget_after(marked["number"])
+            return marked | {"best_score": latest["best_score"]}
+    return latest

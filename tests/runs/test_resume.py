@@ -1,0 +1,358 @@
+"""Checkpoints and resuming, in one process."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scripted
+from helpers import start_cli, stored_chunks, wait_for
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import qfleet
+from qfleet.common import encoding
+from qfleet.runs import files, kept_weights
+from qfleet.runs.checkpoints import Checkpoints
+from qfleet.runtime.in_process import InProcess
+
+DQN = {
+    "env.stack": 2,
+    "actors.envs": 2,
+    "exploration.decay_steps": 900,
+    "replay": {"min_size": 100, "capacity": 700, "ratio": 2, "priority_exponent": 0.6, "chunk_steps": 5},
+    "learner": {
+        "n_step": 3,
+        "batch_size": 16,
+        "prefetch_batches": 2,
+        "target_period_updates": 7,
+        "publish_period_updates": 5,
+    },
+}
+QUIET = {"in_process": True, "progress": False, "device": "cpu"}
+
+
+def train(run="run", env="keepaway", settings=DQN, **arguments):
+    return qfleet.train(env, run=run, settings=settings, **QUIET | {"steps": 1500} | arguments)
+
+
+def latest(run):
+    return Checkpoints(qfleet.Run(run), lambda *_: None).latest()
+
+
+def everything(run):
+    """Weights, optimiser, counters and random state; the replay with its priorities; and the games."""
+    state, pages = latest(run), Checkpoints(run, print).pages
+    replay = []
+    for number, shard in enumerate(state["shards"]):
+        found = [page for page, _ in pages(state, number, len(state["shards"]))]
+        chunks = [c.tobytes() for page in found for c in np.split(page.data, np.cumsum(page.sizes)[:-1])]
+        held = np.repeat(np.arange(len(chunks)), np.concatenate([page.lengths for page in found]))[-shard["size"] :]
+        replay.append([[chunks[k] for k in held], *(shard[name] for name in ("inserted", "priorities", "random"))])
+    return state["learner"], replay, run.weights_path.read_bytes(), run.episodes.select("score", "length").rows()
+
+
+@contextlib.contextmanager
+def signal_after(advances):
+    count, real = itertools.count(1), InProcess.advance
+
+    def advance(self):
+        if next(count) == advances:
+            signal.raise_signal(signal.SIGINT)
+        return real(self)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(qfleet.Interrupted):
+        patch.setattr(InProcess, "advance", advance)
+        yield
+
+
+@pytest.mark.parametrize("placement", [{}, {"actors": 2, "shards": 3, "network": scripted.Normed}])
+def test_a_run_stopped_three_times_equals_one_that_never_was_bit_for_bit(placement):
+    due = everything(train("whole", **placement))
+    for advances in (5, 31, 22):  # in the warm-up, and twice after it
+        with signal_after(advances):
+            train(resume=True, **placement)
+        actor = encoding.decode(latest("run")["moment"])[1][-1]
+        assert actor["_chunker"]["_held"].any() and actor["_scoreboard"]["_lengths"].any()
+    run = qfleet.resume("run", progress=False)
+    np.testing.assert_equal(everything(run), due)
+    board = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("steps")
+    assert [point.step for point in board] == run.metrics["steps"].to_list() == sorted(set(run.metrics["steps"]))
+
+
+@pytest.mark.parametrize("first", [60, 1101])
+def test_a_finished_run_given_a_larger_budget_equals_one_that_always_had_it(first):
+    train(steps=first)
+    np.testing.assert_equal(everything(qfleet.resume("run", steps=1500, progress=False)), everything(train("whole")))
+
+
+@pytest.mark.parametrize(
+    ("preset", "network", "settings", "advances"),
+    [
+        ("online", "tiles", {}, 41),
+        ("batch-replay", "mlp", {"rounds": {"episodes": 3, "fits": 100}}, 20),
+        (
+            "batch-replay",
+            "tiles",
+            {"rounds": {"steps": 50, "fits": 40}, "learner.batch_size": 1, "replay.chunk_steps": 1},
+            29,
+        ),
+        (
+            "fqi",
+            "trees",
+            {"rounds": {"episodes": 4, "fits": 40, "reset": False}, "learner.network_kwargs.trees": 2},
+            17,
+        ),
+    ],
+)
+def test_the_batch_methods_resume_bit_for_bit(preset, network, settings, advances):
+    arguments = {"preset": preset, "network": network, "settings": settings, "steps": 200, "resume": True}
+    for _ in range(2):
+        with signal_after(advances):
+            train(**arguments)
+    found, due = train(**arguments), train("whole", **arguments)
+    np.testing.assert_equal(everything(found), everything(due))
+    assert found.fits.equals(due.fits)
+
+
+def test_a_finished_run_of_rounds_goes_on_in_whole_rounds():
+    arguments = {"preset": "batch-replay", "settings": {"rounds": {"steps": 50, "fits": 10}}, "resume": True}
+    train(steps=100, **arguments)
+    np.testing.assert_equal(
+        everything(train(steps=300, **arguments)), everything(train("whole", steps=300, **arguments))
+    )
+
+
+def test_a_run_that_has_lost_its_whole_replay_plays_on():
+    with signal_after(100):
+        train(env="CartPole-v1", settings=DQN | {"replay.ratio": 16})
+    shutil.rmtree("run/checkpoints/replay")
+    last = qfleet.resume("run", progress=False, minutes=1).last_metrics
+    assert (last["steps"], last["samples"]) == (1500, 16 * 1400) and last["lost_transitions"] > 100
+
+
+def test_with_other_shards_a_full_replay_keeps_its_newest_transitions():
+    run = train(
+        env=scripted.Scripted, settings=DQN | {"env.stack": 1}, network=scripted.Constant, preset="control", shards=3
+    )
+    checkpoints = Checkpoints(run, print)
+    dealt = [sum(page.lengths.sum() for page, _ in checkpoints.pages(checkpoints.latest(), k, 2)) for k in range(2)]
+    assert 700 <= sum(dealt) <= 700 + 3 * 4 and abs(dealt[0] - dealt[1]) <= 5
+
+
+def test_schedules_and_the_optimiser_go_on_where_games_start_anew():
+    before = latest(first := train(env="CartPole-v1", steps=600))["learner"]["update"]
+    epsilon = first.last_metrics["epsilon"]
+    after = latest(run := qfleet.resume("run", steps=616, progress=False))["learner"]["update"]
+    assert after["updates"] - before["updates"] == 2 and epsilon - 0.1 < run.last_metrics["epsilon"] <= epsilon < 0.7
+    assert after["optimiser"]["head.linear.weight/steps"] == after["updates"] == 64
+
+
+def test_a_crash_at_any_write_of_a_save_leaves_a_whole_checkpoint(monkeypatch):
+    """The folder is copied as it stands before and after each step that changes it."""
+    train(env="CartPole-v1", steps=400, shards=2)
+    monkeypatch.setattr("qfleet.replay_server.shard._PAGE_BYTES", 16_000)
+    copies, inside = [], threading.local()
+
+    def copying(real):
+        def call(*arguments, **options):
+            if threading.current_thread().name == "qfleet-save" and not getattr(inside, "copying", False):
+                inside.copying = True
+                copies.append(shutil.copytree("run", f"copy-{len(copies)}", ignore=shutil.ignore_patterns(".status*")))
+                inside.copying = False
+            return real(*arguments, **options)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "replace", "unlink"):
+            patch.setattr(os, name, copying(getattr(os, name)))
+        qfleet.resume("run", steps=1400, progress=False)
+    steps = []
+    for copy in copies:
+        damage = []
+        checkpoints = Checkpoints(qfleet.Run(copy), lambda *found, damage=damage: damage.append(found))
+        state = checkpoints.latest()
+        for number, shard in enumerate(state["shards"]):
+            assert sum(page.lengths.sum() for page, _ in checkpoints.pages(state, number, 2)) >= shard["size"]
+        assert not damage and qfleet.load(copy).updates
+        steps.append(state["steps"])
+    assert len(copies) > 40 and steps == sorted(steps) and (steps[0], steps[-1]) == (400, 1400)
+    for copy in copies[7::20]:
+        assert qfleet.resume(copy, steps=1440, progress=False).last_metrics["replay_size"] == 700
+        assert not list(Path(copy).rglob("*.tmp"))
+
+
+def test_a_save_writes_only_new_chunks_and_the_disk_stays_bounded():
+    train(env="CartPole-v1", steps=400)
+    old, sizes = stored_chunks(qfleet.Run("run")), []
+    assert old.items() <= stored_chunks(qfleet.resume("run", steps=500, progress=False)).items()
+    for steps in range(800, 5000, 300):
+        run = qfleet.resume("run", steps=steps, progress=False)
+        sizes.append(sum(path.stat().st_size for path in run.weights_path.parent.rglob("*.*")))
+    kept = list(kept_weights.along_the_way(run))
+    assert max(sizes[-5:]) < 1.05 * min(sizes[-5:]) and len(list(run.path.glob("checkpoints/state-*"))) == 2
+    assert len(kept) == 10 and kept[0] < 400 and kept[-1] == 4700 and max(np.diff(kept)) <= 900
+    assert qfleet.load(run, checkpoint=kept[3]).steps == kept[3]
+    with pytest.raises(qfleet.UsageError, match=f"Choose from last, best, {kept[0]}"):
+        qfleet.load(run, checkpoint=7)
+
+
+def test_the_best_weights_are_those_with_the_best_training_score():
+    class Fading(scripted.Scripted):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, -abs(self.played - 250.0), *rest
+
+    settings = DQN | {"checkpoint.every_seconds": 0.01}
+    run = train(env=Fading, settings=settings, preset="control", network=scripted.Constant, loss=scripted.slow_loss)
+    assert 350 < qfleet.load(run, checkpoint="best").steps < 900 and qfleet.load(run).steps == 1500
+
+
+def spoil(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_damaged_state_falls_back_to_the_checkpoint_before_and_damaged_weights_to_the_newest_whole():
+    train(env="CartPole-v1", steps=400)
+    run = qfleet.resume("run", steps=600, progress=False)
+    spoil(run.weights_path)
+    with pytest.warns(UserWarning, match="damaged.*step-600"):
+        assert qfleet.load(run).steps == 600
+    spoil(max(run.path.glob("checkpoints/state-*")))
+    qfleet.resume("run", steps=700, progress=False)
+    assert "Going back to the checkpoint at step 400" in run.events["message"][-1]
+    assert run.metrics["steps"].to_list() == [400, 700] and run.last_metrics["replay_size"] == 700
+    for path in run.path.glob("checkpoints/state-*"):
+        spoil(path)
+    with pytest.raises(qfleet.UsageError, match="no whole checkpoint"):
+        qfleet.resume("run", steps=800)
+
+
+@pytest.mark.parametrize("harm", [spoil, Path.unlink])
+def test_a_bad_chunk_file_loses_only_its_own_transitions_and_they_are_counted(harm):
+    train(env="CartPole-v1", steps=400)
+    run = qfleet.resume("run", steps=600, progress=False)
+    before, (name, _, count) = stored_chunks(run), latest(run)["shards"][0]["segments"][1]
+    harm(run.path / "checkpoints" / "replay" / name)
+    last = qfleet.resume("run", steps=650, progress=False).last_metrics
+    assert (last["lost_transitions"], last["replay_size"]) == (count, 650 - count)
+    del before[name]
+    assert set().union(*before.values()) <= set().union(*stored_chunks(run).values())
+
+
+def test_a_full_disk_is_reported_and_harms_no_checkpoint(monkeypatch, capsys):
+    run, real = train(env="CartPole-v1", steps=400), files.write_atomically
+    before = {path: path.read_bytes() for path in run.weights_path.parent.rglob("*.*")}
+
+    def full(path, *parts):
+        if path.name.startswith("state-"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(path, *parts)
+
+    with monkeypatch.context() as patch, pytest.raises(qfleet.RunFailed, match=r"No space.*at step 400 is whole"):
+        patch.setattr(files, "write_atomically", full)
+        qfleet.resume("run", steps=2000)
+    assert "Training goes on" in capsys.readouterr().err and run.last_metrics["failed_saves"] > 0
+    assert {path: path.read_bytes() for path in run.weights_path.parent.rglob("*.*")} == before
+    assert qfleet.resume("run", progress=False).last_metrics["steps"] == 2000
+
+
+def test_a_newer_format_is_refused_by_name(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(files, "FORMAT_VERSION", 99)
+        train(steps=200)
+    with pytest.raises(qfleet.UsageError, match="format 99"):
+        qfleet.resume("run", steps=300)
+
+
+@pytest.mark.parametrize("stored", sorted((Path(__file__).parent / "stored").iterdir()), ids=lambda path: path.name)
+def test_a_stored_run_goes_on_or_says_that_it_has_only_weights(stored):
+    run = qfleet.Run(shutil.copytree(stored, "moved"))
+    before, weights = run.last_metrics, run.weights_path.read_bytes()
+    if stored.name.startswith("format-1"):
+        with pytest.raises(qfleet.UsageError, match="cannot be resumed"):
+            qfleet.resume(run, steps=10**6)
+        assert run.weights_path.read_bytes() == weights and run.last_metrics == before
+    else:
+        last = qfleet.resume(run, steps=before["steps"] + 40, progress=False).last_metrics
+        assert last["replay_size"] == before["replay_size"] + 40 and last["updates"] > before["updates"]
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"env": "CartPole-v1"}, "env.id"),
+        ({"settings": {"learner.gamma": 0.5}}, "learner.gamma"),
+    ],
+)
+def test_a_setting_that_cannot_change_is_refused_by_name_and_nothing_is_touched(change, name):
+    run = train(steps=200)
+    before = {path: path.read_bytes() for path in run.path.rglob("*.*")}
+    with pytest.raises(qfleet.UsageError, match=f"{name} cannot change"):
+        qfleet.resume("run", steps=300, **change)
+    assert train(steps=200, resume=True).status["state"] == "finished"  # as a requeued job would
+    assert {path: path.read_bytes() for path in run.path.rglob("*.*")} == before
+
+
+def test_a_new_budget_lifts_only_the_limits_that_were_reached():
+    train(steps=200, episodes=60)
+    run = qfleet.resume("run", minutes=5, progress=False)
+    assert (run.status["reason"], run.config.budget.steps, len(run.episodes)) == ("episodes", None, 60)
+
+
+def test_status_stop_and_the_lock_know_a_live_run_from_a_dead_one():
+    def command(*arguments):
+        process = start_cli(*arguments)
+        out, err = process.communicate()
+        return process.returncode, out + err
+
+    def start():
+        lines = len(qfleet.Run("run").metrics)
+        process = start_cli("resume", "run", "--minutes", 9, "--set", "runtime.metrics_every_seconds=0.1")
+        wait_for(lambda: len(qfleet.Run("run").metrics) > lines + 1)
+        return process
+
+    run, process = train(steps=200), start()
+    status = json.loads(command("status", "run", "--json")[1])
+    assert status["state"] == "running" and status["steps"] > 200
+    assert {(part["role"], part["pid"]) for part in status["processes"]} == {
+        (r, process.pid) for r in ("actor", "replay", "learner")
+    }
+    with pytest.raises(qfleet.UsageError, match="already running"):
+        qfleet.resume("run")
+    assert "Stopped at step" in command("stop", "run")[1] and process.wait() == 0
+    assert run.status["state"] == "stopped" and latest(run)["steps"] == run.last_metrics["steps"]
+    process = start()
+    process.kill()
+    process.communicate()
+    assert command("status", "run")[1].startswith("failed: The supervisor died") and not run.stop()
+    assert qfleet.resume("run", steps=latest(run)["steps"] + 100, progress=False).metrics["steps"].is_sorted()
+
+
+VALUES = st.none() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+
+
+@given(
+    st.recursive(
+        VALUES,
+        lambda inner: (
+            st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text() | st.integers(-9, 9), inner)
+        ),
+    )
+)
+def test_state_is_decoded_as_it_was_encoded(state):
+    array = np.arange(6, dtype=">u2").reshape(2, 3).T
+    found, again = encoding.decode(encoding.encode([state, array]))
+    assert found == state and again.dtype == array.dtype and (again == array).all()
