@@ -79,15 +79,22 @@ def scale_by_bounds(space: Box) -> tuple[torch.Tensor, torch.Tensor, torch.Tenso
     """For each feature: a centre and a scale that take its bounds to -1 and 1, and whether it has such bounds."""
     low, high = (torch.from_numpy(bound.astype(np.float64)).flatten() for bound in (space.low, space.high))
     bounded = (high > low) & (high - low < _WIDEST_BOUNDS)
-    return ((low + high) / 2).where(bounded, 0).float(), (2 / (high - low)).where(bounded, 1).float(), bounded
+    dtype = torch.float64 if space.dtype == np.float64 else torch.float32  # a table's features may lie far from 0
+    return ((low + high) / 2).where(bounded, 0).to(dtype), (2 / (high - low)).where(bounded, 1).to(dtype), bounded
 
 
 def scale_by_range(observations: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor, which: Any = True) -> None:
     """Do the same from the range of `observations`, in place, for those of the features `which` that vary."""
-    low, high = observations.reshape(len(observations), -1).float().aminmax(dim=0)
-    varies = (high - low > 1e-6 * high.abs().maximum(low.abs())) & (high - low > 1e-30) & which
+    low, high = observations.reshape(len(observations), -1).to(centre.dtype).aminmax(dim=0)
+    varies = (
+        (high - low > 8 * torch.finfo(centre.dtype).eps * high.abs().maximum(low.abs())) & (high - low > 1e-30) & which
+    )
     centre.copy_(((low + high) / 2).where(varies, centre))
     scale.copy_((2 / (high - low)).where(varies, scale))
+
+
+def rescale(observations: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return ((observations.reshape(-1, len(centre)).to(centre.dtype) - centre) * scale).float()
 
 
 class Rescaled(nn.Module):
@@ -107,7 +114,7 @@ class Rescaled(nn.Module):
         scale_by_range(observations, self.centre, self.scale, ~self.bounded)
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
-        features = (observations.reshape(-1, len(self.centre)).float() - self.centre) * self.scale
+        features = rescale(observations, self.centre, self.scale)
         if not self._all_bounded:
             features = features.where(self.bounded, features.tanh())
         return features.clamp_(-1, 1).add_(1).mul_(0.5)

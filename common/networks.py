@@ -12,7 +12,7 @@ from qfleet.common.errors import UsageError
 from qfleet.common.kernels import product
 from qfleet.common.kernels.convolutions import FusedConvolutions
 from qfleet.common.kernels.floats import working_dtype
-from qfleet.common.layers import Convolution, Dense, duel, scale_by_bounds, scale_by_range
+from qfleet.common.layers import Convolution, Dense, duel, rescale, scale_by_bounds, scale_by_range
 from qfleet.common.lookups import Table, Tiles
 from qfleet.common.pixels import Pixels
 from qfleet.common.task import ObservationSpace
@@ -137,7 +137,7 @@ class Mlp(nn.Module):
 
     def forward(self, observations: torch.Tensor) -> torch.Tensor:
         if self.states is None:
-            features = (observations.reshape(-1, len(self.centre)).float() - self.centre) * self.scale
+            features = rescale(observations, self.centre, self.scale)
         else:
             features = nn.functional.one_hot(observations - int(self.states.start), int(self.states.n)).float()
         return self.head(self.layers(features))

@@ -59,6 +59,8 @@ def _plain(key: str, value: Any) -> Any:
         return value
     if callable(value) and key in _CODE_KEYS:
         return usercode.name_of(value)
+    if hasattr(value, "fit") and key == "learner.network":
+        raise UsageError("Name a regressor's class, and give its arguments as learner.network_kwargs.")
     raise UsageError(
         f"{key} cannot be {value!r}: settings hold text, numbers, booleans, lists and tables. "
         "Pass anything else inside a factory function."

@@ -1,6 +1,7 @@
 """What the roles need to know of an environment without making one."""
 
 import math
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ def is_image(space: ObservationSpace) -> bool:
 
 def folded(name: object) -> str:
     """A column's name, as it is compared with others."""
-    return str(name).strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -83,7 +83,9 @@ class Agent:
         return q_values
 
     def _by_name(self, table: Any) -> np.ndarray:
-        given = {folded(name): name for name in getattr(table, "columns", table)}
+        given = {folded(name): name for name in (table.columns if hasattr(table, "columns") else table.keys())}
+        if "obs" in given and "obs" not in map(folded, self.task.features):  # as `fit` takes arrays
+            return np.asarray(table[given["obs"]]).reshape(-1, *self.task.shape)
         if missing := [name for name in self.task.features if folded(name) not in given]:
             raise UsageError(f"The observations lack {', '.join(missing)}.")
         columns = np.stack([np.asarray(table[given[folded(name)]]) for name in self.task.features], -1)
@@ -91,7 +93,7 @@ class Agent:
 
     def _checked(self, observations: ArrayLike) -> np.ndarray:
         task, space = self.task, self.task.observations
-        if task.features and (hasattr(observations, "columns") or isinstance(observations, Mapping)):
+        if task.features and (hasattr(observations, "columns") or hasattr(observations, "keys")):
             observations = self._by_name(observations)
         try:
             array = np.asarray(observations)

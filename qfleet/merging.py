@@ -38,6 +38,8 @@ def _for_network(name: str, given: Settings, task: Task) -> Settings:
         return {}
     suited = "compact" if task.images else "table" if isinstance(task.observations, Discrete) else next(iter(variants))
     network = str(given.get("learner.network", suited))
+    if is_regressor(network) and "regressor" not in variants:
+        raise UsageError(f"learner.network = {network!r} is fitted to all the data at once. Use the fqi preset.")
     kind = network if network in variants else "regressor" if is_regressor(network) else "network"
     return {"learner.network": network} | variants.get(kind, {})
 
@@ -77,7 +79,7 @@ def merge(name: str, given: Settings, task: Task, env_id: str = "") -> Config:
 def _check_method(config: Config, preset: Settings, given: Settings) -> None:
     network = config.learner.network
     if is_regressor(network):
-        if not config.rounds.on or config.rounds.steps == config.rounds.fits == 1:
+        if not config.rounds.on:
             raise UsageError(f"learner.network = {network!r} is fitted to all the data at once. Use the fqi preset.")
         if config.learner.device.startswith("cuda") or config.learner.gpus:
             raise UsageError(f"learner.network = {network!r} runs on the CPU.")

@@ -1,6 +1,7 @@
 """Extremely randomised trees (Geurts et al. 2006): grown by scikit-learn, and then kept as plain arrays."""
 
 import math
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from qfleet.common.messages import Arrays
 from qfleet.common.regressors.base import checked
 
 _MOST_ROWS_TO_GROW_ON = 100_000  # the leaves average all rows
+_FEWEST_ROWS_TO_JUDGE, _MOST_ROWS_TO_JUDGE = 20, 10_000
 _ROWS_FOR_A_THREAD = 4096
 _ROWS_TOGETHER = 16  # go down a tree in step, so that none waits for another's branch
 
@@ -65,8 +67,39 @@ def _over_rows(count: int, kernel: Callable[..., None], *arguments: np.ndarray) 
         list(pool.map(lambda rows: kernel(*arguments, rows), shares))
 
 
+def _like_a_table(inputs: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether each point has one label, and the points either recur or fill a good part of a grid."""
+    points, point_of_row = np.unique(inputs, axis=0, return_inverse=True)
+    means = np.bincount(point_of_row, labels) / np.bincount(point_of_row)
+    cells = math.prod(len(np.unique(column)) for column in points.T)
+    evenly = all(np.ptp(gaps) < 0.01 * gaps.min() for c in points.T if len(gaps := np.diff(np.unique(c))))
+    same = np.abs(labels - means[point_of_row]).max() <= 1e-6 * np.abs(labels).max()
+    return bool(same and (2 * len(points) <= len(inputs) or (evenly and cells <= 4 * len(inputs))))
+
+
+def _suited_min_split(inputs: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> int:
+    """A tenth of the root of the rows, tripled while that lowers a small forest's out-of-bag error.
+
+    The maximum in the labels turns fitted noise into bias, so noisy labels need larger leaves.
+    """
+    from sklearn.ensemble import ExtraTreesRegressor
+
+    if len(labels) < _FEWEST_ROWS_TO_JUDGE or _like_a_table(inputs, labels):
+        return 2
+    size, best, seed = max(2, round(math.sqrt(len(labels)) / 10)), -np.inf, int(rng.integers(2**32))
+    some = slice(_MOST_ROWS_TO_JUDGE)
+    for candidate in (size * 3**power for power in range(6)):
+        forest = ExtraTreesRegressor(24, min_samples_split=candidate, bootstrap=True, oob_score=True, random_state=seed)
+        with warnings.catch_warnings(action="ignore"):  # a row may be in every bag
+            score = forest.fit(inputs[some], labels[some]).oob_score_
+        if not score > best:
+            break
+        size, best = candidate, score
+    return size
+
+
 class Trees:
-    """A node with fewer than `min_split` rows is a leaf. By default that is a tenth of the root of the rows."""
+    """A node with fewer than `min_split` rows is a leaf. By default that suits the noise in the labels."""
 
     def __init__(self, trees: int = 50, min_split: int | None = None) -> None:
         self._count, self._min_split = checked("trees", trees, 1), checked("min_split", min_split, 2)
@@ -82,7 +115,7 @@ class Trees:
         targets = (labels[rows] - labels.mean()) / (labels.std() or 1) + self._rng.normal(0, 1e-4, len(rows))
         forest = ExtraTreesRegressor(
             self._count,
-            min_samples_split=self._min_split or max(2, round(math.sqrt(len(rows)) / 10)),
+            min_samples_split=self._min_split or _suited_min_split(self._inputs[rows], labels[rows], self._rng),
             n_jobs=usable_cores() if len(rows) > _ROWS_FOR_A_THREAD else 1,
             random_state=int(self._rng.integers(2**32)),
         ).fit(self._inputs[rows], targets)

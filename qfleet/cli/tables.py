@@ -92,13 +92,16 @@ def fit(
 
 
 def _lines(report: dict[str, Any], tolerance: float) -> list[str]:
-    lines = [f"Fitted {report['rows']:,} transitions of {report['episodes']:,} episodes."]
+    lines = [f"Transitions: {report['rows']:,}. Episodes: {report['episodes']:,}."]
+    if not report["rewards_vary"]:
+        lines.append("Every reward is the same, so only the episodes' ends can tell the actions apart.")
     if report["fits"]:
         verdict = "converged" if report["converged"] else "not converged" if tolerance else "stopped"
         lines.append(
             f"Convergence: {verdict} after {report['fits']:,} fits. The last change in Q was {report['q_change']:.3g}, "
             f"and the largest Q is {report['largest_q']:.4g} in size."
         )
+        lines += ["If that change matters to you, raise rounds.fits."] * (not report["converged"])
     if held := report["held_out"]:
         lines.append(
             f"Bellman error: {held['bellman_error']:.3g} on {held['rows']:,} held-out transitions of "

@@ -69,6 +69,11 @@ def collect(
     path = None if out is None else Path(out).expanduser()
     if path:
         _check_free(path)
+    if not (policy is None or isinstance(policy, Agent) or policy in keepaway.KEEPERS):
+        policy = load(policy)
+    if isinstance(policy, Agent):  # it needs its own preprocessing
+        policy.check_wrappers_code()
+        given = flatten({"env": policy.config.env.model_dump(include={"stack", "wrappers"})}) | given
     with blame("The environment"):
         config = names.resolve(to_config(given).env)
         config = config.replace(max_steps=config.max_steps or GAME_CAP_STEPS)

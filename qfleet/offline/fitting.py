@@ -1,5 +1,6 @@
 """`qfleet.fit`."""
 
+import math
 import os
 import sys
 import time
@@ -20,6 +21,7 @@ from qfleet.common.config import Config
 from qfleet.common.errors import UsageError, blame
 from qfleet.common.hardware import usable_cores
 from qfleet.common.lookups import MAX_CELLS
+from qfleet.common.regressors import is_regressor
 from qfleet.common.settings import Settings, Source, checked_share, flatten, read_any
 from qfleet.common.task import Task
 from qfleet.learner.acting_weights import Diverged
@@ -34,6 +36,7 @@ from qfleet.runs.logs import Logs
 
 _SECTIONS_OF_PLAY = ("env", "actors", "exploration", "replay", "budget")
 _LINE_EVERY_SECONDS = 5.0
+_MOST_FITS, _UNREACHED = 1000, 0.003  # the share of a return that may lie beyond the fits
 _REPLAYS_OF_A_ROW, _FEWEST_REPLAY_UPDATES = 50, 5000
 
 
@@ -61,9 +64,12 @@ def _config(given: Settings, task: Task, rows: int) -> Config:
         if (key.partition(".")[0] in _SECTIONS_OF_PLAY or key == "learner.n_step") and value != usual.get(key):
             raise UsageError(f"{key} is a setting of play, and fit has only the table.")
     config = merging.merge(name, given | {"runtime.in_process": True}, task)
-    if not config.rounds.reset and "rounds.fits" not in given:  # there is only one round in which to learn
-        updates = max(_FEWEST_REPLAY_UPDATES, _REPLAYS_OF_A_ROW * rows // config.learner.batch_size)
-        config = config.replace(rounds=config.rounds.replace(fits=updates))
+    if "rounds.fits" not in given and not is_regressor(config.learner.network):  # there is only one round
+        gamma = config.learner.gamma
+        horizon = min(_MOST_FITS, math.log(_UNREACHED) / math.log(gamma)) if 0 < gamma < 1 else 0
+        replays = max(_FEWEST_REPLAY_UPDATES, _REPLAYS_OF_A_ROW * rows // config.learner.batch_size)
+        fits = max(config.rounds.fits, math.ceil(horizon)) if config.rounds.updates > 1 else replays
+        config = config.replace(rounds=config.rounds.replace(fits=fits))
     return planning.with_device(config, task)[0]
 
 
@@ -160,7 +166,8 @@ def _fit_into(
     if not quiet:
         print(
             f"Fitting {whole.size:,} transitions in one process: preset {config.preset}, {describe_fits(config)}, "
-            f"gamma {config.learner.gamma:g}, rewards unclipped, seed {config.seed}\nRun folder: {run.path}",
+            f"gamma {config.learner.gamma:g}, rewards unclipped, seed {config.seed}\n{table.reading}\n"
+            f"Run folder: {run.path}",
             file=sys.stderr,
         )
     fitting, held = (

@@ -63,6 +63,7 @@ def report(
     return {
         "rows": rows,
         "episodes": len(np.unique(table.episodes)),
+        "rewards_vary": bool(np.ptp(table.rewards)),
         "fits": last and last.fit,
         "converged": bool(last and last.converged),
         "q_change": last and last.q_change,

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from qfleet.common.task import folded
 
 MAX_ACTIONS = 1000
 _TRUTHS = {"true": 1.0, "false": 0.0}
-_GROUPED_IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
+_GROUPED_IN_THOUSANDS = r"^[-+]?[1-9]\d{0,2}[,.]\d{3}$"
 _TIME_FORMS = {r"^\d{4}[-/]\d\d?[-/]\d\d?": pl.Datetime, r"^\d\d?:\d\d:\d\d": pl.Time}
 
 
@@ -48,7 +49,11 @@ def _read_csv(path: Path, separator: str, above: int) -> pl.DataFrame:
     """Every cell as text, the header's too."""
     try:
         return pl.read_csv(
-            path.read_bytes(), has_header=False, separator=separator, skip_lines=above, infer_schema=False
+            path.read_text(encoding="utf-8-sig").encode(),
+            has_header=False,
+            separator=separator,
+            skip_lines=above,
+            infer_schema=False,
         )
     except pl.exceptions.PolarsError:
         if problem := _misshapen_row(path, separator, above):
@@ -69,10 +74,13 @@ def _from_memory(data: Any) -> pl.DataFrame:
             columns.append(
                 pl.Series(str(name), [None if v is None or str(v) in ("nan", "<NA>") else str(v) for v in array])
             )
-        elif array.ndim > 1 or folded(name) in ("obs", "next_obs"):
-            columns += [pl.Series(f"{name}_{k}", column) for k, column in enumerate(array.reshape(len(array), -1).T)]
+        elif folded(name) in ("obs", "next_obs") or array.size > len(array):
+            columns += [
+                pl.Series(f"{name}_{k}", column)
+                for k, column in enumerate(array.reshape(len(array), math.prod(array.shape[1:])).T)
+            ]
         else:
-            columns.append(pl.Series(str(name), array))
+            columns.append(pl.Series(str(name), array.reshape(-1)))
     return pl.DataFrame(columns)
 
 
@@ -87,7 +95,7 @@ class Sheet:
     shows them, and all others from 0."""
 
     def __init__(self, data: Any) -> None:
-        self.name, self._separator, self._header_row, first_row = "The data", "", 0, 0
+        self.name, self._separator, self._header_row, first_row = "The table", "", 0, 0
         try:
             if isinstance(data, str | os.PathLike):
                 self.name, path = str(data), Path(data).expanduser()
@@ -107,13 +115,14 @@ class Sheet:
         except OSError as error:
             raise UsageError(f"Cannot read {self.name}: {error.strerror or error}.") from None
         except pl.exceptions.PolarsError as error:
-            raise UsageError(f"Cannot read {self.name}: {str(error).splitlines()[0]}") from None
+            raise UsageError(f"{self.name} cannot be read: {str(error).splitlines()[0]}") from None
         columns = [_stripped(column) for column in frame]
         filled = np.any([column.is_not_null().to_numpy() for column in columns], axis=0)
         if not filled.any():
             raise UsageError(f"{self.name} has no rows.")
         self.rows = first_row + np.flatnonzero(filled)
         self.names = [name.strip() for name in header]
+        self.unused = list(filter(None, self.names))
         self._columns = [column if filled.all() else column.filter(filled) for column in columns]
         self._decimal_mark: tuple[str, str] | None = None  # and where it was seen
 
@@ -128,6 +137,7 @@ class Sheet:
             hint = unknown("column", name, filter(None, self.names)).partition("'.")[2]
             where = f" in its header, row {self._header_row + 1}" if self._separator else ""
             raise UsageError(f"{self.name} has no column {name!r}{where}.{hint}")
+        self.unused = [own for own in self.unused if folded(own) != folded(name)]
         return found[0]
 
     def refuse(self, name: str, bad: Any, problem: str) -> NoReturn:
@@ -135,7 +145,7 @@ class Sheet:
         where = np.flatnonzero(bad)
         value = self.column(name)[int(where[0])]
         cell = "is blank" if value is None else f"holds {value!r:.60}, {problem}"
-        more = f" So do {len(where) - 1:,} more rows." if len(where) > 1 and value is not None else ""
+        more = f" Such rows: {len(where):,}." if len(where) > 1 and value is not None else ""
         raise UsageError(f"{self.name}, row {self.rows[where[0]]}: {name} {cell}.{more}")
 
     def _parsed(self, name: str) -> np.ndarray:
@@ -146,7 +156,10 @@ class Sheet:
                 raise UsageError(f"{self.name}: {name} holds {column.dtype}, not numbers.")
             return column.cast(pl.Float64).to_numpy(writable=True)
         numbers = column.cast(pl.Float64, strict=False)
-        self._note_mark(name, ".", numbers.is_not_null() & column.str.contains(".", literal=True))
+        points = numbers.is_not_null() & column.str.contains(".", literal=True)
+        self._note_mark(name, ".", points)
+        if self._separator == ";" and points.any() and column.filter(points).str.contains(_GROUPED_IN_THOUSANDS).all():
+            self.refuse(name, points, "where the point may mark thousands or decimals. Use plain numbers")
         if numbers.null_count() > column.null_count():
             with_comma = column.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
             commas = with_comma.is_not_null() & numbers.is_null()
@@ -174,7 +187,9 @@ class Sheet:
         values = self._parsed(name)
         values[self.column(name).is_null().to_numpy() & ~np.asarray(needed)] = 0
         if (bad := ~(np.abs(values) <= np.finfo(np.float32).max)).any():
-            self.refuse(name, bad, "which is not a finite number below 3e38")
+            self.refuse(
+                name, bad, "which is not a number" if np.isnan(values[bad][0]) else "which is beyond 3e38 in size"
+            )
         return values
 
     def flags(self, name: str) -> np.ndarray:
@@ -183,12 +198,18 @@ class Sheet:
             self.refuse(name, bad, "but should be TRUE, FALSE, 1 or 0")
         return values == 1
 
+    def _check_spellings(self, name: str, distinct: pl.Series) -> None:
+        spellings: dict[str, str] = {}
+        for word in distinct if distinct.dtype == pl.String else ():
+            if (first := spellings.setdefault(folded(word), word)) != word:
+                self.refuse(name, self.column(name).eq_missing(word), f"but other rows spell it {first!a}")
+
     def labels(self, name: str) -> np.ndarray:
         """int64: a number for each distinct value, in the order in which they first appear."""
         column = self.column(name)
         if column.null_count():
             self.refuse(name, column.is_null(), "")
-        distinct = column.unique(maintain_order=True)
+        self._check_spellings(name, distinct := column.unique(maintain_order=True))
         return column.replace_strict(distinct, np.arange(len(distinct)), return_dtype=pl.Int64).to_numpy()
 
     def actions(self, name: str, needed: np.ndarray) -> tuple[np.ndarray, tuple[Any, ...]]:
@@ -213,10 +234,7 @@ class Sheet:
                 f"{self.name}: {name} has {len(distinct):,} different values; the limit is {MAX_ACTIONS:,}. "
                 "Q-learning needs discrete actions."
             )
-        spellings: dict[str, str] = {}
-        for word in distinct if distinct.dtype == pl.String else ():
-            if spellings.setdefault(folded(word), word) != word:
-                self.refuse(name, words.eq_missing(word), f"but other rows spell it {spellings[folded(word)]!r}")
+        self._check_spellings(name, distinct)
         return distinct.search_sorted(pl.Series(values)).to_numpy().astype(np.int64), tuple(distinct)
 
     def times(self, name: str) -> np.ndarray:

@@ -36,6 +36,7 @@ class Transitions(NamedTuple):
     episodes: np.ndarray  # int64 [rows], numbered from 0
     features: tuple[str, ...]
     action_values: tuple[Any, ...]
+    reading: str = ""  # how the table was understood
 
     def to_frame(self) -> pl.DataFrame:
         now = dict(zip(self.features, self.observations.T, strict=True))
@@ -82,9 +83,18 @@ def read(data: Any, columns: Columns) -> Transitions:
     if clash := {folded(columns.action), folded(columns.reward)} & set(map(folded, features)):
         raise UsageError(f"--obs takes in {clash.pop()}, which is not known before the decision.")
     episode = columns.episode or ("episode" if sheet.has("episode") else None)
-    if not columns.last_row and any(sheet.has(f"next_{name}") for name in features):
-        return _of_transitions(sheet, features, columns, episode)
-    return _of_decisions(sheet, features, columns, episode)
+    if sheet.has("done") and not sheet.has("terminated"):
+        raise UsageError(f"{sheet.name} has a column done. Name it terminated, or truncated if it marks time limits.")
+    if any(sheet.has(f"next_{name}") for name in features):
+        if columns.last_row:
+            raise UsageError(f"--last-row is for a log of decisions, but {sheet.name} has its next observations.")
+        table, kind = _of_transitions(sheet, features, columns, episode), "transitions"
+    else:
+        table = _of_decisions(sheet, features, columns, episode)
+        group = f"its {episode}" if episode else "the whole table"
+        kind = f"a log, where a row's outcome is the next row of {group} in the order of {columns.time or 'the rows'}"
+    unused = f" Not used: {', '.join(sheet.unused)}." if sheet.unused else ""
+    return table._replace(reading=f"Read as {kind}. Observations: {', '.join(features):.300}.{unused}")
 
 
 def _episodes(sheet: Sheet, name: str | None, ends: np.ndarray) -> np.ndarray:
@@ -114,6 +124,8 @@ def _of_transitions(sheet: Sheet, features: list[str], columns: Columns, episode
 def _of_decisions(sheet: Sheet, features: list[str], columns: Columns, episode: str | None) -> Transitions:
     """Each row's next observation is that of the next row of its episode."""
     observations = _matrix(sheet, features)
+    if columns.last_row == "terminal" and not (episode or sheet.has("terminated")):
+        raise UsageError("--last-row terminal needs --episode, or the whole log would be one episode with one end.")
     if not columns.last_row and not sheet.has("terminated"):
         raise UsageError(
             f"{sheet.name} has no column next_{features[0]}, so it is read as a log of decisions. Say how an episode's "

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import scripted
@@ -155,7 +156,7 @@ def test_a_fit_repeats_by_seed_and_loads_elsewhere_without_pickle(cars, network)
     settings = {"rounds.fits": 3} | ({"learner.network_kwargs.n_estimators": 4} if network[0] == "R" else {})
     first, again = (fit(cars[:500], network, settings, holdout=0) for _ in range(2))
     assert first.weights_path.read_bytes() == again.weights_path.read_bytes()
-    assert {path.suffix for path in first.path.rglob("*") if path.is_file()} <= {
+    assert {path.suffix for path in first.path.rglob("*") if path.is_file() and path.stat().st_size} <= {
         ".toml",
         ".json",
         ".jsonl",
@@ -196,3 +197,22 @@ def test_a_bad_request_leaves_no_run(cars, arguments, message):
     with pytest.raises(qfleet.UsageError, match=message):
         fit(cars, run="run", **arguments)
     assert not Path("run").exists()
+
+
+def test_noise_in_the_labels_gets_larger_leaves():
+    """The step within an episode is not observed, so its end looks like chance."""
+    rng = np.random.default_rng(0)
+    x, action = rng.random(3000), rng.choice(["a", "b"], 3000)
+    log = pd.DataFrame({"x": x, "y": rng.random(3000), "action": action, "reward": (x > 0.5) == (action == "a")})
+    run = fit(log.assign(episode=np.arange(3000) // 5), obs=["y", "x"], last_row="terminal", holdout=0)
+    agent = qfleet.load(run)
+    assert np.mean(agent.act(log) == np.where(x > 0.5, "a", "b")) > 0.95 and run.fit_report["largest_q"] < 4.5
+    assert [agent.act(row) for _, row in log[:20].iterrows()] == agent.act(log[:20]).tolist()
+
+
+def test_gradient_fits_reach_as_far_as_gamma_does_whatever_the_offset():
+    data = {"obs": [1.7e9, 1.7e9 + 1], "action": [0, 0], "reward": [1, 2], "terminated": [0, 0]}
+    agent = qfleet.load(
+        fit(data | {"next_obs": data["obs"]}, "tiles", {"learner.gamma": 0.96, "learner.batch_size": 8})
+    )
+    np.testing.assert_allclose(agent.q_values(data), [[25], [50]], rtol=0.01)

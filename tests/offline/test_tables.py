@@ -43,6 +43,7 @@ def test_a_clean_table_is_read_as_written():
 SAVED = {
     "mark": lambda text: "\ufeff" + text,
     "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
     "semicolons": lambda text: text.replace(",", ";"),
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "tabs": lambda text: text.replace(",", "\t"),
@@ -72,7 +73,7 @@ def test_parquet_frames_and_arrays_give_the_same_transitions():
     arrays |= {"obs": frame["obs_0", "obs_1"].to_numpy(), "next_obs": frame["next_obs_0", "next_obs_1"].to_numpy()}
     pandas = pd.read_csv("t[1].csv")
     for data in ("t.parquet", frame, frame.lazy(), pandas, pandas.astype({"action": "category"}), arrays):
-        np.testing.assert_equal(tuple(read(data, Columns())), tuple(due))
+        np.testing.assert_equal(read(data, Columns())[:-1], due[:-1])
 
 
 @pytest.mark.parametrize(
@@ -169,6 +170,10 @@ def test_no_transition_of_a_shuffled_log_crosses_an_episode(lengths, seed, kind)
         (LOG, {"last_row": None}, "--last-row terminal if"),
         (LOG, {"last_row": "terminated"}, "Did you mean 'terminal'"),
         (LOG, {"last_row": "terminal"}, "row 3: spent is blank"),
+        (LOG, {"last_row": "terminal", "episode": None}, "needs --episode"),
+        (LOG.replace("level", "level,next_level").replace(",a,", ",a,0,").replace(",b,", ",b,0,"), {}, "has its next"),
+        (LOG.replace(",b,6", ",B,6"), {}, "row 6: user holds 'B'"),
+        (LOG.replace(",", ";").replace(";2\n", ";1.200\n"), {}, "row 5.*thousands"),
         (LOG, {"obs": []}, "--obs"),
         (LOG, {"obs": ["*"]}, "not known before the decision"),
         (LOG.replace("2024-01-02 09", "2024-01-01 10"), {}, "row 4.*as row 5 does"),
