@@ -18,34 +18,39 @@ from qfleet.common.hardware import usable_cores
 
 Method = tuple[str, str]  # preset and Q-function
 
-EPISODES = {"online": 1500, "batch-replay": 200, "fqi": 200}
+EPISODES = {"online": 1200, "batch-replay": 200, "fqi": 200}
 TUNING_SEEDS = (100, 101)
 WINDOW = 50  # episodes in the running mean
 LEVELS = (6, 8, 10, 12)  # of hold time, in seconds
-# Each method gets the same exploration, and four candidates for each Q-function.
+# Each method gets the same exploration, and three candidates for each Q-function.
 SHARED = {"exploration": {"epsilon_start": 0.01, "epsilon_end": 0.01}, "learner.threads": 1}
 RATE = "learner.learning_rate"
 CANDIDATES: dict[Method, list[dict[str, Any]]] = {
-    ("online", "tiles"): [{RATE: rate} for rate in (0.03, 0.06, 0.125, 0.25)],
-    ("online", "mlp"): [{RATE: rate} for rate in (1e-4, 3e-4, 1e-3, 3e-3)],
-    ("batch-replay", "tiles"): [{RATE: rate} for rate in (0.03, 0.06, 0.125, 0.25)],
-    ("batch-replay", "mlp"): [{RATE: rate} for rate in (3e-4, 1e-3, 3e-3, 1e-2)],
-    ("fqi", "tiles"): [{RATE: rate} for rate in (0.03, 0.06, 0.125, 0.25)],
-    ("fqi", "mlp"): [{RATE: rate} for rate in (3e-4, 1e-3, 3e-3, 1e-2)],
+    ("online", "tiles"): [{RATE: rate} for rate in (0.03, 0.1, 0.3)],
+    ("online", "mlp"): [{RATE: rate} for rate in (1e-4, 3e-4, 1e-3)],
+    ("batch-replay", "tiles"): [{RATE: rate} for rate in (0.03, 0.1, 0.3)],
+    ("batch-replay", "mlp"): [{RATE: rate} for rate in (1e-3, 3e-3, 1e-2)],
+    ("fqi", "tiles"): [{RATE: rate} for rate in (0.03, 0.1, 0.3)],
+    ("fqi", "mlp"): [{RATE: rate} for rate in (1e-3, 3e-3, 1e-2)],
 }
 CHOSEN: dict[Method, int] = dict.fromkeys(CANDIDATES, 2)  # by --tune
 COLOURS = {"online": "#0072B2", "batch-replay": "#D55E00", "fqi": "#009E73"}
 
 
 def hold_times(method: Method, candidate: int, seed: int) -> np.ndarray:
-    """Of each training episode, in order."""
+    """Of each training episode, in order. The episodes after a divergence count as 0."""
     preset, network = method
     with tempfile.TemporaryDirectory() as folder:
         where = {"run": folder, "in_process": True, "progress": False, "seed": seed, "episodes": EPISODES[preset]}
-        run = qfleet.train(
-            "keepaway", preset=preset, network=network, settings=SHARED | CANDIDATES[method][candidate], **where
-        )
-        return run.episodes["score"].to_numpy()
+        settings = SHARED | CANDIDATES[method][candidate]
+        try:
+            qfleet.train("keepaway", preset=preset, network=network, settings=settings, **where)
+        except qfleet.RunFailed as failure:
+            if "diverged" not in str(failure):
+                raise
+            print(*method, settings[RATE], "seed", seed, failure, flush=True)
+        times = qfleet.Run(folder).episodes["score"].to_numpy()
+        return np.pad(times, (0, EPISODES[preset] - len(times)))
 
 
 def run_all(jobs: list[tuple[Method, int, int]]) -> dict[tuple[Method, int, int], np.ndarray]:
@@ -56,11 +61,11 @@ def run_all(jobs: list[tuple[Method, int, int]]) -> dict[tuple[Method, int, int]
 
 def tune() -> dict[Method, int]:
     """The candidate with the best mean hold time over all its episodes."""
-    found = run_all(list(itertools.product(CANDIDATES, range(4), TUNING_SEEDS)))
-    means = {m: [np.mean([found[m, c, seed] for seed in TUNING_SEEDS]) for c in range(4)] for m in CANDIDATES}
-    rows = [[*m, *(f"{CANDIDATES[m][c][RATE]:g}: {means[m][c]:.2f}" for c in range(4))] for m in CANDIDATES]
+    found = run_all(list(itertools.product(CANDIDATES, range(3), TUNING_SEEDS)))
+    means = {m: [np.mean([found[m, c, seed] for seed in TUNING_SEEDS]) for c in range(3)] for m in CANDIDATES}
+    rows = [[*m, *(f"{CANDIDATES[m][c][RATE]:g}: {means[m][c]:.2f}" for c in range(3))] for m in CANDIDATES]
     write_section(
-        "tuning", table(["Method", "Q-function", *["Learning rate: mean hold time, s"] * 4], rows), page="methods.md"
+        "tuning", table(["Method", "Q-function", *["Learning rate: mean hold time, s"] * 3], rows), page="methods.md"
     )
     return {method: int(np.argmax(scores)) for method, scores in means.items()}
 
