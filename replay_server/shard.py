@@ -13,7 +13,7 @@ from qfleet.common.messages import EVERYTHING, Chunk, Counts, Grant, Notice, Pag
 from qfleet.replay_server import priorities
 from qfleet.replay_server.store import ChunkStore
 
-_PAGE_BYTES = 8 * 2**20
+_PAGE_BYTES = 4 * 2**20
 
 
 @record

@@ -31,6 +31,7 @@ _SHIFT_SECONDS = 0.2  # a part always has its next shift queued, so it never wai
 _SHARD_REPORT_SECONDS = 0.5
 _WAIT_SECONDS = 0.1
 _HALT_SECONDS = 5.0
+_FETCH_PAUSE_SECONDS = 0.02  # lets the object store free the last answer
 _START_SECONDS_PER_PART = 10.0  # on one core
 _NEVER: Future[None] = Future()  # so that a wait with nothing else to wait for still pauses
 
@@ -212,6 +213,7 @@ class OnRay:
         return results
 
     def fetch(self, part: Part, method: str, *args: Any) -> Any:
+        time.sleep(_FETCH_PAUSE_SECONDS)
         try:
             return ray.get(self._members[part].handle.call.remote(method, *args), timeout=self._timeout_seconds)
         except (KeyError, RayError):

@@ -34,11 +34,22 @@ def kill(processes: set[psutil.Process]) -> None:
             return
 
 
+def _in_sessions_of(leaders: set[psutil.Process]) -> set[psutil.Process]:
+    """A worker that is frozen cannot exit with its raylet, and is then no one's descendant."""
+    sessions = {leader.pid for leader in leaders if leader.is_running() or not psutil.pid_exists(leader.pid)}
+    found = set()
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.getsid(process.pid) in sessions:
+                found.add(process)
+    return found
+
+
 def _main(parent: int, *pids: int) -> None:
     processes = {process for process in psutil.process_iter() if process.pid in pids}
     while os.getppid() == parent:
         time.sleep(0.5)
-    kill(with_descendants(processes))
+    kill(with_descendants(processes) | _in_sessions_of(processes))
 
 
 if __name__ == "__main__":

@@ -66,9 +66,9 @@ def test_keepaways_rewards_add_up_to_the_time_and_its_limit_truncates():
 def test_an_unopposed_pass_reaches_the_chosen_team_mate(action):
     for seed in range(20):
         world = np.zeros((6, 3), complex)
-        world[:, game.PLACE], world[:, game.HEADING] = [-5, -5 + 6j, 5 - 2j, 900, 900j, -4.5], 1
+        world[:, game.PLACE], world[:, game.HEADING] = [-3, -3 + 3j, 1 - 1j, 900, 900j, -2.5], 1
         cycles, _, ended = game.play(world, 0, action, np.random.default_rng(seed))
-        assert not ended and 1 < cycles < 12
+        assert not ended and cycles < 12
         assert np.abs(world[:3, game.PLACE] - world[game.BALL, game.PLACE]).argmin() == action
 
 

@@ -119,8 +119,12 @@ def test_a_signal_while_ray_starts_ends_the_run_cleanly(number, processes):
 
 def test_a_run_survives_kills_and_freezes_of_every_part_and_leaves_no_process(tmp_path):
     """The short form of `make chaos`."""
-    first = [[("actor", "kill"), ("replay", "freeze")], [("learner", "kill")], [("supervisor", "kill")]]
-    assert len(chaos.survive(tmp_path, strikes=4, seed=0, first=first).recoveries) == 3
+    first = [
+        [("actor", "kill"), ("replay", "freeze")],
+        [("learner", "kill")],
+        [("actor", "freeze"), ("supervisor", "kill")],
+    ]
+    assert len(chaos.survive(tmp_path, strikes=5, seed=0, first=first).recoveries) == 3
 
 
 NOTEBOOK = """

@@ -13,6 +13,7 @@ import torch
 from helpers import assert_transitions, scripted_steps, stored_chunks, wait_for
 
 import qfleet
+from qfleet.common import seeds
 from qfleet.learner.limiter import window_steps
 
 SMALL = {
@@ -313,7 +314,8 @@ def test_a_run_resumes_elsewhere_with_other_numbers_of_actors_and_shards(train, 
     run = qfleet.resume("moved", steps=2000, actors=2, shards=2, in_process=transport == "in_process", progress=False)
     last, stored = run.last_metrics, scripted_steps(itertools.chain(*stored_chunks(run).values()))
     assert (last["steps"], last["replay_size"], last["samples"], last["resumes"]) == (2000, 2000, 3792, 1)
-    played = [(tuple(row["place"]), row["action"]) for rows in steps_by_env(tmp_path).values() for row in rows]
+    trial = seeds.stream(0, "trial").integers(2**31, size=2)
+    played = [(tuple(r["place"]), r["action"]) for r in scripted.read(tmp_path, "steps") if r["place"][0] not in trial]
     assert sorted(stored) == sorted(played) and len(set(stored)) == 2000
     assert (
         run.metrics["steps"].is_sorted()
