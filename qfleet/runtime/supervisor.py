@@ -194,14 +194,17 @@ class Supervisor:
         mark = self._mark_steps is not None and tally.steps >= self._mark_steps and not saver.marked
         doubled = tally.work.get("updates") and tally.steps >= self._next_save_steps
         due = doubled or self._seconds >= self._saved_at + self._config.checkpoint.every_seconds
-        if not self._crew.whole or self._closing or not (mark or (due and not saver.busy)):
+        if self._closing or not (mark or (due and not saver.busy)):
+            return
+        holders = [*self._crew.up("replay"), *self._crew.up("learner")]  # a missing actor holds up no save
+        if len(holders) <= (self._config.replay.shards or 1):
             return
         saver.wait()
-        moment = saver.moment(self._crew.epoch)
+        moment = saver.moment(self._crew.epoch) if self._crew.whole else None
         if mark:
             self._mark_steps = None
         if due or moment:
-            state, pages = saver.capture([*self._crew.up("replay"), LEARNER], self._seconds, moment)
+            state, pages = saver.capture(holders, self._seconds, moment)
             if state["learner"]:  # a learner that has just diverged gives none
                 snapshot = self._transport.call([LEARNER], "snapshot")[0] if due else None
                 saver.write(state, pages, snapshot, mark)
