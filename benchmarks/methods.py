@@ -33,7 +33,7 @@ CANDIDATES: dict[Method, list[dict[str, Any]]] = {
     ("fqi", "tiles"): [{RATE: rate} for rate in (0.03, 0.1, 0.3)],
     ("fqi", "mlp"): [{RATE: rate} for rate in (1e-3, 3e-3, 1e-2)],
 }
-CHOSEN: dict[Method, int] = dict.fromkeys(CANDIDATES, 2)  # by --tune
+CHOSEN: dict[Method, int] = dict(zip(CANDIDATES, (2, 2, 2, 0, 1, 0), strict=True))  # by --tune
 COLOURS = {"online": "#0072B2", "batch-replay": "#D55E00", "fqi": "#009E73"}
 
 

@@ -20,23 +20,26 @@ from benchmarks.report import machine, spread, table, write_section
 
 PAGE = "reliability.md"
 LIMIT_SECONDS = {False: 20, True: 30}  # for a recovery, by whether the supervisor was killed
-SOAK_MINUTES, CAPACITY = 30, 1_000_000
+STRIKES, SOAK_MINUTES, CAPACITY = 100, 30, 1_000_000
 
 
 def chaos(folder: Path) -> None:
-    outcome = importlib.import_module("chaos").survive(folder, strikes=100, seed=0)
+    report_chaos(importlib.import_module("chaos").survive(folder, STRIKES, seed=0))
+
+
+def report_chaos(recoveries: list[tuple[list[tuple[str, str]], float]]) -> None:
     groups: dict[str, list[float]] = {}
     late = []
-    for together, seconds in outcome.recoveries:
+    for together, seconds in recoveries:
         resumed = ("supervisor", "kill") in together
         name = "Several parts" if len(together) > 1 else "{1} {0}".format(*together[0]).capitalize()
         groups.setdefault("Kill supervisor, from `resume`" if resumed else name, []).append(seconds)
         late += [together] * (seconds > LIMIT_SECONDS[resumed])
-    kills = sum(how == "kill" for _, how in outcome.strikes)
     write_section(
         "chaos",
-        f"On {machine()}: {kills} kills and {len(outcome.strikes) - kills} freezes, seed 0, with a timeout of 5 s and "
-        f"a checkpoint every second. Every check passed on the run's {outcome.metrics['steps']:,} steps.",
+        f"On {machine()}: {STRIKES} kills and freezes, seed 0, with a timeout of 5 s and a checkpoint every second. "
+        "A quarter are followed at once by more, and are not timed. At the end no process was left, no transition was "
+        "invented or doubled, no saved chunk was lost, and the ratio held.",
         table(
             ["Strike", "Recoveries timed", "Seconds until every part is back and updates go on"],
             [[name, len(times), spread(times, ".1f")] for name, times in sorted(groups.items())],

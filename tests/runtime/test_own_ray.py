@@ -124,7 +124,7 @@ def test_a_run_survives_kills_and_freezes_of_every_part_and_leaves_no_process(tm
         [("learner", "kill")],
         [("actor", "freeze"), ("supervisor", "kill")],
     ]
-    assert len(chaos.survive(tmp_path, strikes=5, seed=0, first=first).recoveries) == 3
+    assert len(chaos.survive(tmp_path, strikes=5, seed=0, first=first)) == 3
 
 
 NOTEBOOK = """

@@ -5,7 +5,6 @@ import itertools
 import os
 import signal
 import time
-from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -25,12 +24,6 @@ SETTINGS = {
     **{"checkpoint.every_seconds": 1, "runtime.metrics_every_seconds": 0.2, "runtime.dashboard": False},
     **{"runtime.timeout_seconds": TIMEOUT_SECONDS, "runtime.max_restarts": 100},
 }
-
-
-class Outcome(NamedTuple):
-    strikes: list  # role and "kill" or "freeze"
-    recoveries: list  # the strikes that were made together, and the seconds until every part was back and updating
-    metrics: dict
 
 
 def processes_in(folder):
@@ -117,11 +110,13 @@ class Victim:
         unpaid = last["steps"] - config.replay.min_size - last["samples"] / config.replay.ratio
         assert abs(unpaid) <= window_steps(config) + config.grant_ticks * config.actors.envs, "the ratio slipped"
         assert self.run.metrics["steps"].is_sorted() and self.run.metrics["updates"].is_sorted()
-        return last
 
 
 def survive(folder, strikes, seed, first=()):
-    """Strike `first`, and then at random; sometimes several parts at once, and sometimes during a recovery."""
+    """Strike `first`, and then at random; sometimes several parts at once, and sometimes during a recovery.
+
+    Returns the strikes that were made together, and the seconds until every part was back and updating.
+    """
     rng, made, recoveries, planned = np.random.default_rng(seed), [], [], list(first)
     victim = Victim(folder, rng)
     try:
@@ -142,7 +137,8 @@ def survive(folder, strikes, seed, first=()):
                 victim.wait_until_whole_and_updating()
                 recoveries.append((together, seconds := time.monotonic() - began))
                 print(len(made), together, f"{seconds:.1f} s", flush=True)
-        return Outcome(made, recoveries, victim.check())
+        victim.check()
+        return [(together, seconds) for together, seconds in recoveries if together]
     finally:
         for process in processes_in(folder):
             process.kill()
