@@ -12,6 +12,7 @@ import qfleet
 from qfleet.common.lookups import Tiles
 from qfleet.planning import make_plan
 
+SGD = {"learner.optimiser": "sgd", "learner.learning_rate": 0.02}  # Adam keeps moving at the answer
 RANDOM_PLAY = {"learner.gamma": 0.9, "exploration.epsilon_end": 1, "env.max_steps": 8}
 
 
@@ -28,10 +29,10 @@ def train(env, preset, settings=None, **arguments):
         ("online", "mlp", {"learner.optimiser": "sgd", "learner.learning_rate": 0.01}, 4000),
         ("batch-replay", "table", {}, 150),
         ("batch-replay", "tiles", {"rounds.reset": True}, 150),
-        ("batch-replay", "mlp", {"learner.optimiser": "sgd", "learner.learning_rate": 0.02}, 250),
+        ("batch-replay", "mlp", SGD, 250),
         ("fqi", "table", {}, 150),
         ("fqi", "tiles", {"rounds.fits": 15}, 150),
-        ("fqi", "mlp", {"rounds.fits": 10, "rounds.updates": 150, "rounds.episodes": 100}, 150),
+        ("fqi", "mlp", {"rounds.episodes": 100}, 150),
         ("fqi", "trees", {}, 150),
         ("fqi", "neighbours", {}, 150),
         ("fqi", "DecisionTreeRegressor", {}, 150),
