@@ -18,7 +18,7 @@ from benchmarks.report import machine, per_second, table, write_section
 from qfleet.actors.envs import car_on_hill, keepaway
 
 PLAIN_FITS = 30
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 
 
 def car_rows(count: int, seed: int) -> pl.DataFrame:
