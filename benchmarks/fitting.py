@@ -1,6 +1,6 @@
 """Fitted Q iteration beside the plain scikit-learn loop, at two sizes; and Keepaway's speed and benchmark keepers."""
 
-import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,8 +23,8 @@ SEEDS = (0, 1)
 
 def car_rows(count: int, seed: int) -> pl.DataFrame:
     """Random episodes from uniformly drawn starts."""
-    rows = qfleet.collect("car_on_hill", episodes=count // 20, settings={"env.kwargs.start": "uniform"}, seed=seed)
-    assert len(rows) >= count
+    rows = qfleet.collect("car_on_hill", episodes=count // 12, settings={"env.kwargs.start": "uniform"}, seed=seed)
+    assert len(rows) >= count, len(rows)
     return rows[:count]
 
 
@@ -63,6 +63,7 @@ def car_table(folder: Path) -> str:
             began = time.perf_counter()
             act = way(rows, seed)
             results[name].append((time.perf_counter() - began, car_on_hill.score(act)))
+            print(name, seed, results[name][-1], file=sys.stderr, flush=True)
     return table(
         ["Car on the hill, 60,000 transitions", f"Seconds, seeds {SEEDS[0]} to {SEEDS[-1]}", "Scores"],
         [
@@ -70,6 +71,16 @@ def car_table(folder: Path) -> str:
             for name, runs in results.items()
         ],
     )
+
+
+def peak_memory_kb(process: "subprocess.Popen[bytes]") -> int:
+    """Waits for it. `ru_maxrss` would count the memory of this process, from which it was forked."""
+    peak = 0
+    while process.poll() is None:
+        found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        peak = int(found[1]) if found else peak
+        time.sleep(0.05)
+    return peak
 
 
 def size_table(folder: Path) -> str:
@@ -80,7 +91,7 @@ def size_table(folder: Path) -> str:
             run, began = folder / f"{network}-{count}", time.perf_counter()
             settings = ["--set", f"learner.network={network}", "--set", f"learner.gamma={car_on_hill.GAMMA}"]
             process = subprocess.Popen([sys.executable, "-m", "qfleet", "fit", data, "--run", run, *settings])
-            peak_kb = os.wait4(process.pid, 0)[2].ru_maxrss
+            peak_kb = peak_memory_kb(process)
             seconds, score = time.perf_counter() - began, car_on_hill.score(qfleet.load(run).act)
             lines.append([f"{count:,}", network, f"{seconds:.0f}", f"{peak_kb / 1e6:.2f}", f"{score:.3f}"])
     return table(["`qfleet fit` on a CSV of", "Q-function", "Seconds", "Peak memory, GB", "Score"], lines)

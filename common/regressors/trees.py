@@ -14,6 +14,7 @@ from qfleet.common.regressors.base import checked
 
 _MOST_ROWS_TO_GROW_ON = 100_000  # the leaves average all rows
 _FEWEST_ROWS_TO_JUDGE, _MOST_ROWS_TO_JUDGE = 20, 10_000
+_ROWS_FOR_A_LARGER_LEAF = 7000
 _ROWS_FOR_A_THREAD = 4096
 _ROWS_TOGETHER = 16  # go down a tree in step, so that none waits for another's branch
 
@@ -78,7 +79,7 @@ def _like_a_table(inputs: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def _suited_min_split(inputs: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> int:
-    """A tenth of the root of the rows, tripled while that lowers a small forest's out-of-bag error.
+    """From as small as the model's size allows, tripled while that lowers a small forest's out-of-bag error.
 
     The maximum in the labels turns fitted noise into bias, so noisy labels need larger leaves.
     """
@@ -86,7 +87,7 @@ def _suited_min_split(inputs: np.ndarray, labels: np.ndarray, rng: np.random.Gen
 
     if len(labels) < _FEWEST_ROWS_TO_JUDGE or _like_a_table(inputs, labels):
         return 2
-    size, best, seed = max(2, round(math.sqrt(len(labels)) / 10)), -np.inf, int(rng.integers(2**32))
+    size, best, seed = max(2, len(labels) // _ROWS_FOR_A_LARGER_LEAF), -np.inf, int(rng.integers(2**32))
     some = slice(_MOST_ROWS_TO_JUDGE)
     for candidate in (size * 3**power for power in range(6)):
         forest = ExtraTreesRegressor(24, min_samples_split=candidate, bootstrap=True, oob_score=True, random_state=seed)
