@@ -22,7 +22,7 @@ import qfleet
 from qfleet.common import encoding
 from qfleet.runs import files, kept_weights
 from qfleet.runs.checkpoints import Checkpoints
-from qfleet.runtime.in_process import InProcess
+from qfleet.runtime.in_process import TURNS, InProcess
 
 DQN = {
     "env.stack": 2,
@@ -286,7 +286,9 @@ def test_a_stored_run_goes_on_or_says_that_it_has_only_weights(stored):
         assert run.weights_path.read_bytes() == weights and run.last_metrics == before
     else:
         last = qfleet.resume(run, steps=before["steps"] + 40, progress=False).last_metrics
-        assert last["replay_size"] == before["replay_size"] + 40 and last["updates"] > before["updates"]
+        over = TURNS if run.config.rounds.episodes else 0  # there, credit is not counted in steps
+        assert last["replay_size"] == last["steps"] and 40 <= last["steps"] - before["steps"] <= 40 + over
+        assert last["updates"] > before["updates"]
 
 
 @pytest.mark.parametrize(
