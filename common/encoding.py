@@ -41,8 +41,11 @@ def encode(state: Any) -> bytes:
             return msgpack.ExtType(_TUPLE, pack(list(value)))
         raise TypeError(f"a {type(value).__name__} cannot be saved")
 
-    tree = pack(state)
-    return msgpack.packb([tree, [[array.dtype.str, array.shape, array.tobytes()] for _, array in arrays.values()]])
+    try:
+        tree = pack(state)
+        return msgpack.packb([tree, [[array.dtype.str, array.shape, array.tobytes()] for _, array in arrays.values()]])
+    finally:
+        arrays.clear()  # the closures form a cycle, which would keep the arrays until the collector next runs
 
 
 def decode(data: bytes | memoryview) -> Any:
@@ -65,7 +68,10 @@ def decode(data: bytes | memoryview) -> Any:
             return generator
         return arrays[value] if code == _ARRAY else tuple(value) if code == _TUPLE else _RECORDS[value[0]](*value[1:])
 
-    return unpack(tree)
+    try:
+        return unpack(tree)
+    finally:
+        arrays.clear()
 
 
 def moment_of(thing: Any) -> dict[str, Any]:

@@ -2,12 +2,14 @@
 
 import contextlib
 import errno
+import gc
 import itertools
 import json
 import os
 import shutil
 import signal
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -358,3 +360,15 @@ def test_state_is_decoded_as_it_was_encoded(state):
     array = np.arange(6, dtype=">u2").reshape(2, 3).T
     found, again = encoding.decode(encoding.encode([state, array]))
     assert found == state and again.dtype == array.dtype and (again == array).all()
+
+
+def test_encoding_keeps_no_array_alive():
+    """One that came from Ray would pin its object store."""
+    gc.disable()
+    try:
+        array = np.zeros(3)
+        watched = [weakref.ref(array), weakref.ref(encoding.decode(encoding.encode(array)))]
+        del array
+        assert [reference() for reference in watched] == [None, None]
+    finally:
+        gc.enable()
