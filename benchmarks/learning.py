@@ -119,13 +119,14 @@ def publish_sticky(curves: pl.DataFrame) -> None:
     write_section("sticky", table(header, rows), draw("sticky", panels, "frames"), page=PAGE)
 
 
-def breakout(folder: Path, _: argparse.Namespace) -> None:
-    run, _seconds = train(folder, "breakout", "--minutes", 30)
+def breakout(folder: Path, options: argparse.Namespace) -> None:
+    run, _seconds = train(folder, "breakout", "--minutes", options.minutes)
     result = qfleet.evaluate(run.path)
     write_section(
         "breakout",
-        f"On {machine()}, seed 0 played {run.last_metrics['frames']:,} frames. `eval` then averaged {result.mean:.0f} "
-        f"over 30 games, which ranged from {min(result.scores):.0f} to {max(result.scores):.0f}.",
+        f"On {machine()}, seed 0 played {run.last_metrics['frames']:,} frames in {options.minutes:g} minutes. `eval` "
+        f"then averaged {result.mean:.0f} over 30 games, which ranged from {min(result.scores):.0f} to "
+        f"{max(result.scores):.0f}.",
         draw("breakout", {"breakout": [run.metrics]}, "seconds"),
         page=PAGE,
     )
@@ -146,6 +147,7 @@ def main() -> None:
     parser.add_argument("peers_python", help="the Python that has the peers installed")
     parser.add_argument("--only", nargs="+", choices=by_name, default=by_name)
     parser.add_argument("--games", nargs="+", choices=RAINBOW, default=RAINBOW, help="for the sticky part")
+    parser.add_argument("--minutes", type=float, default=30, help="for the breakout part")
     parser.add_argument("--multiple", type=float, default=PEERS_MULTIPLE, help="of qfleet's time, that the peer gets")
     options = parser.parse_args()
     for name in options.only:
