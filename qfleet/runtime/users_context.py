@@ -14,6 +14,7 @@ import gymnasium as gym
 from qfleet.common import usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import UsageError
+from qfleet.common.imports import loading_torch
 from qfleet.runs.folder import package_versions
 from qfleet.runtime.local_ray import Environment, set_environment
 
@@ -98,4 +99,5 @@ class UsersContext(NamedTuple):
         path = [moved.get(entry, entry) for entry in (*self.import_path, *moved)]
         first = path if self.files is None else path[: self.before_libraries]  # a node has libraries of its own
         sys.path[:] = dict.fromkeys([*first, *sys.path, *path])
-        usercode.unpack(self.objects)
+        with loading_torch():
+            usercode.unpack(self.objects)

@@ -20,6 +20,7 @@ import torch
 from qfleet.common import usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed, UsageError
+from qfleet.common.imports import loading_torch
 from qfleet.results import evaluation
 from qfleet.runs import lock
 from qfleet.runs.folder import Run
@@ -43,7 +44,8 @@ class Order(NamedTuple):
 def warm_up() -> None:
     """Start the server, which imports while the sweep is being planned. It is deaf to signals, and ends with us."""
     _SERVER.set_forkserver_preload([__name__])
-    with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"):  # or a file in the working folder could replace a library
+    # With an unsafe path, a file in the working folder could replace a library.
+    with mock.patch.dict(os.environ, PYTHONSAFEPATH="1"), loading_torch():
         resource_tracker.ensure_running()  # which would undo the mask
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
         try:
@@ -61,9 +63,6 @@ def _carry_out(order: Order) -> None:
     usercode.unpack(order.code)
     torch.set_num_threads(order.config.learner.threads or 1)
     if order.training is not None:
-        config = order.path / "config.toml"
-        if config.exists() and not config.stat().st_size:  # killed while its folder was being made
-            config.unlink()
         train(run=order.path, resume=True, **order.training)
     if (run := Run(order.path)).status["state"] == "finished":
         for stored, given in zip(run.config.code_names, order.config.code_names, strict=True):

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import subprocess
 import sys
 
@@ -30,3 +31,17 @@ def test_torchs_idle_threads_spin_briefly_unless_the_user_says_otherwise(users, 
     done = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert f"GOMP_SPINCOUNT = '{spins}'" in done.stderr
     assert done.stdout.strip() == str(users.get("GOMP_SPINCOUNT"))
+
+
+SWEEP = """
+import qfleet
+qfleet.sweep("CartPole-v1", steps=2, in_process=True, eval_episodes=1, progress=False)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch has GNU's OpenMP only on Linux")
+def test_they_do_so_in_the_runs_of_a_sweep():
+    environment = os.environ | {"OMP_DISPLAY_ENV": "verbose"}
+    done = subprocess.run([sys.executable, "-c", SWEEP], env=environment, capture_output=True, text=True, check=True)
+    spins = re.findall(r"GOMP_SPINCOUNT = '(\d+)'", done.stderr)
+    assert len(spins) > 1 and set(spins) == {"3000"}
