@@ -17,6 +17,12 @@ _PLACEMENT = ("actors.count", "replay.shards", "learner.device", "learner.gpus",
 FREE_ON_RESUME = (*LOGISTICS, "budget.")
 
 
+def changes_budget(config: Config, given: Settings) -> bool:
+    """A requeued `train ENV --target-score X --resume` does not: it would lift the preset's steps again each time."""
+    budget = {key: value for key, value in given.items() if key.startswith("budget.")}
+    return bool(budget) and not ("env.id" in given and budget == {"budget.target_score": config.budget.target_score})
+
+
 def settings_to_resume(run: Run, given: Settings, state: State | None, new_budget: bool) -> Settings:
     """The run's own settings under `given`. A new budget lifts the limits that the run has already reached."""
     config = run.config

@@ -114,6 +114,8 @@ def train(
     damage, start = Damage(), None
     with contextlib.ExitStack() as stack:
         cluster = None if given.get("runtime.in_process") else stack.enter_context(joined(address))
+        if path and resume:
+            folder.clear_unborn(path)
         if path and resume and mirror and not (path / "config.toml").exists():
             _fetch_if_same(mirror, path, make_plan(given, frames, cluster).config if "env.id" in given else None, view)
         if path and resume and (path / "config.toml").exists():
@@ -123,7 +125,7 @@ def train(
             stack.enter_context(lock.held(made.path))
             checkpoints = Checkpoints(made, damage)
             start = checkpoints.latest()
-            new_budget = frames is not None or any(key.startswith("budget.") for key in given)
+            new_budget = frames is not None or resuming.changes_budget(made.config, given)
             if not (given or new_budget) and _is_done(finished, made.config, start):  # it need not fit this machine
                 return _leave_finished(made, mirror, view)
             plan = make_plan(resuming.settings_to_resume(made, given, start, new_budget), frames, cluster)

@@ -14,7 +14,11 @@ _HEAD = struct.Struct("<8sII")  # the mark, the format, and the CRC-32 of the fo
 _MARK = b"qfleet\r\n"
 
 
-class Damaged(UsageError):
+class Unreadable(UsageError):
+    """A file could not be read just now. It may be whole, so nothing may go on as if it were lost."""
+
+
+class Damaged(Unreadable):
     """A file is missing, or is not what was written."""
 
 
@@ -51,9 +55,9 @@ def read_sealed(path: Path) -> Any:
         mark, version, checksum = _HEAD.unpack(data[: _HEAD.size])
     except FileNotFoundError:
         raise Damaged(f"{path} is missing.") from None
-    except PermissionError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except (OSError, struct.error) as error:
+    except OSError as error:
+        raise Unreadable(f"Cannot read {path}: {error.strerror}.") from None
+    except struct.error as error:
         raise Damaged(f"{path} is damaged: {error}.") from None
     if mark != _MARK or checksum != zlib.crc32(data[_HEAD.size :], version):
         raise Damaged(f"{path} is damaged: its checksum does not match.")

@@ -1,5 +1,6 @@
 """The run folder: claiming one, and reading it."""
 
+import contextlib
 import importlib.metadata
 import itertools
 import json
@@ -163,6 +164,14 @@ def check_free(path: Path) -> None:
         raise UsageError(f"Cannot use the run folder {path}: {error.strerror}.") from None
 
 
+def clear_unborn(path: Path) -> None:
+    """Free a folder whose making a kill or a full disk cut short."""
+    with contextlib.suppress(OSError):  # which `check_free` then names
+        if not (path / "config.toml").stat().st_size and not exists(path / "provenance.json"):
+            for name in ("config.toml", ".config.toml.tmp"):
+                (path / name).unlink(missing_ok=True)
+
+
 def _taken(path: Path) -> UsageError:
     return UsageError(
         f"The run folder {path} is taken, and train never writes over one. Choose another with --run, or add --resume."
@@ -188,8 +197,8 @@ def create(path: Path | None, config: Config) -> Run:
     try:
         path = path or fresh_folder(config.env.id or "fit")
         path.mkdir(parents=True, exist_ok=True)
-        with (path / "config.toml").open("x", encoding="utf-8") as file:  # of two racing runs, one wins
-            file.write(text)
+        (path / "config.toml").touch(exist_ok=False)  # of two racing runs, one wins
+        write_atomically(path / "config.toml", text.encode())
     except FileExistsError:
         raise _taken(path or Path("runs")) from None
     except OSError as error:

@@ -17,7 +17,7 @@ from qfleet.common.errors import UsageError
 from qfleet.runs import folder as folders
 from qfleet.runs import lock, manifest
 from qfleet.runs.bucket import Bucket, Outage
-from qfleet.runs.files import Damaged
+from qfleet.runs.files import Damaged, Unreadable
 from qfleet.runs.folder import Run
 from qfleet.runs.manifest import LINK_NAME, Link, Manifest
 from qfleet.runs.upload import Closed, Uploader
@@ -224,7 +224,7 @@ class Mirror:
             except Closed:
                 return
             except Exception as error:
-                if isinstance(error, UsageError) and not isinstance(error, Damaged):
+                if isinstance(error, UsageError) and not isinstance(error, Unreadable):
                     self._messages.put(f"Mirroring has stopped. {error}")
                     self._refusal = error
                     self._heard.set()

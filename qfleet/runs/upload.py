@@ -36,7 +36,7 @@ def _refuse_damage(message: str, _: int) -> None:
 
 
 class Uploader:
-    """Its methods raise Outage for the store, Damaged or OSError for the folder, and UsageError for a mirror that is
+    """Its methods raise Outage for the store, Unreadable or OSError for the folder, and UsageError for a mirror that is
     not this folder's to write. Calling again after any of them is safe.
     """
 

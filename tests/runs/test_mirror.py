@@ -1,5 +1,6 @@
 """Mirrors, against an S3 server on loopback."""
 
+import errno
 import functools
 import json
 import os
@@ -236,6 +237,20 @@ def test_a_damaged_checkpoint_does_not_replace_a_whole_one(stages, url, monkeypa
     with Mirror(url, run) as made:
         assert "damaged" in wait_for(made.take_messages)[0]
     assert contents(mirror.fetch(url, Path("back"))) == contents(stages / "first")
+
+
+def test_a_read_error_in_the_folder_only_delays_the_mirror(stages, url, monkeypatch):
+    run, real, errors = become(stages, "first"), Path.read_bytes, [OSError(errno.ESTALE, "Stale file handle")]
+
+    def read_bytes(path):
+        if path.suffix == ".chunks" and errors:
+            raise errors.pop()
+        return real(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    with Mirror(url, run) as made:
+        assert "delayed: Cannot read" in wait_for(made.take_messages)[0]
+    assert contents(mirror.fetch(url, Path("back"))) == contents(run)
 
 
 def test_a_failed_download_leaves_nothing(stages, store, url):

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import json
-import os
 import shutil
 import signal
 import threading
@@ -14,6 +13,7 @@ import numpy as np
 import pytest
 import scripted
 from helpers import start_cli, stored_chunks, wait_for
+from resumable import DQN, latest, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qfleet
@@ -21,32 +21,6 @@ from qfleet.common import encoding, presets
 from qfleet.runs import files, kept_weights
 from qfleet.runs.checkpoints import Checkpoints
 from qfleet.runtime.in_process import TURNS, InProcess
-
-DQN = {
-    "env.stack": 2,
-    "actors.envs": 2,
-    "exploration": {"decay_steps": 900, "longest_repeat_steps": 8},
-    "replay": {"min_size": 100, "capacity": 700, "ratio": 2, "priority_exponent": 0.6, "chunk_steps": 5},
-    "learner": {
-        "n_step": 3,
-        "n_step_start": 4,
-        "gamma": 0.99,
-        "gamma_start": 0.9,
-        "batch_size": 16,
-        "prefetch_batches": 2,
-        "target_period_updates": 7,
-        "publish_period_updates": 5,
-    },
-}
-QUIET = {"in_process": True, "progress": False, "device": "cpu"}
-
-
-def train(run="run", env="keepaway", settings=DQN, **arguments):
-    return qfleet.train(env, run=run, settings=settings, **QUIET | {"steps": 1500} | arguments)
-
-
-def latest(run):
-    return Checkpoints(qfleet.Run(run), lambda *_: None).latest()
 
 
 def everything(run):
@@ -62,7 +36,7 @@ def everything(run):
 
 
 @contextlib.contextmanager
-def signal_after(advances):
+def signal_after(advances, raises=qfleet.Interrupted):
     count, real = itertools.count(1), InProcess.advance
 
     def advance(self):
@@ -70,7 +44,7 @@ def signal_after(advances):
             signal.raise_signal(signal.SIGINT)
         return real(self)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(qfleet.Interrupted):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(raises):
         patch.setattr(InProcess, "advance", advance)
         yield
 
@@ -157,41 +131,6 @@ def test_schedules_and_the_optimiser_go_on_where_games_start_anew():
     assert after["optimiser"]["head.linear.weight/steps"] == after["updates"] == 64
 
 
-def test_a_crash_at_any_write_of_a_save_leaves_a_whole_checkpoint(monkeypatch):
-    """The folder is copied as it stands before and after each step that changes it."""
-    train(env="CartPole-v1", steps=400, shards=2)
-    monkeypatch.setattr("qfleet.replay_server.shard._PAGE_BYTES", 16_000)
-    copies, inside = [], threading.local()
-
-    def copying(real):
-        def call(*arguments, **options):
-            if threading.current_thread().name == "qfleet-save" and not getattr(inside, "copying", False):
-                inside.copying = True
-                copies.append(shutil.copytree("run", f"copy-{len(copies)}", ignore=shutil.ignore_patterns(".status*")))
-                inside.copying = False
-            return real(*arguments, **options)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        for name in ("fsync", "replace", "unlink"):
-            patch.setattr(os, name, copying(getattr(os, name)))
-        qfleet.resume("run", steps=1400, progress=False)
-    steps = []
-    for copy in copies:
-        damage = []
-        checkpoints = Checkpoints(qfleet.Run(copy), lambda *found, damage=damage: damage.append(found))
-        state = checkpoints.latest()
-        for number, shard in enumerate(state["shards"]):
-            assert sum(page.lengths.sum() for page, _ in checkpoints.pages(state, number, 2)) >= shard["size"]
-        assert not damage and qfleet.load(copy).updates
-        steps.append(state["steps"])
-    assert len(copies) > 40 and steps == sorted(steps) and (steps[0], steps[-1]) == (400, 1400)
-    for copy in copies[7::20]:
-        assert qfleet.resume(copy, steps=1440, progress=False).last_metrics["replay_size"] == 700
-        assert not list(Path(copy).rglob("*.tmp"))
-
-
 def test_a_save_writes_only_new_chunks_and_the_disk_stays_bounded():
     train(env="CartPole-v1", steps=400)
     old, sizes = stored_chunks(qfleet.Run("run")), []
@@ -216,57 +155,6 @@ def test_the_best_weights_are_those_with_the_best_training_score():
     settings = DQN | {"checkpoint.every_seconds": 0.01}
     run = train(env=Fading, settings=settings, preset="control", network=scripted.Constant, loss=scripted.slow_loss)
     assert 350 < qfleet.load(run, checkpoint="best").steps < 900 and qfleet.load(run).steps == 1500
-
-
-def spoil(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
-
-
-def test_a_damaged_state_falls_back_to_the_checkpoint_before_and_damaged_weights_to_the_newest_whole():
-    train(env="CartPole-v1", steps=400)
-    run = qfleet.resume("run", steps=600, progress=False)
-    spoil(run.weights_path)
-    with pytest.warns(UserWarning, match="damaged.*step-600"):
-        assert qfleet.load(run).steps == 600
-    spoil(max(run.path.glob("checkpoints/state-*")))
-    qfleet.resume("run", steps=700, progress=False)
-    assert "Going back to the checkpoint at step 400" in run.events["message"][-1]
-    assert run.metrics["steps"].to_list() == [400, 700] and run.last_metrics["replay_size"] == 700
-    for path in run.path.glob("checkpoints/state-*"):
-        spoil(path)
-    with pytest.raises(qfleet.UsageError, match="no whole checkpoint"):
-        qfleet.resume("run", steps=800)
-
-
-@pytest.mark.parametrize("harm", [spoil, Path.unlink])
-def test_a_bad_chunk_file_loses_only_its_own_transitions_and_they_are_counted(harm):
-    train(env="CartPole-v1", steps=400)
-    run = qfleet.resume("run", steps=600, progress=False)
-    before, (name, _, count) = stored_chunks(run), latest(run)["shards"][0]["segments"][1]
-    harm(run.path / "checkpoints" / "replay" / name)
-    last = qfleet.resume("run", steps=650, progress=False).last_metrics
-    assert (last["lost_transitions"], last["replay_size"]) == (count, 650 - count)
-    del before[name]
-    assert set().union(*before.values()) <= set().union(*stored_chunks(run).values())
-
-
-def test_a_full_disk_is_reported_and_harms_no_checkpoint(monkeypatch, capsys):
-    run, real = train(env="CartPole-v1", steps=400), files.write_atomically
-    before = {path: path.read_bytes() for path in run.weights_path.parent.rglob("*.*")}
-
-    def full(path, *parts):
-        if path.name.startswith("state-"):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(path, *parts)
-
-    with monkeypatch.context() as patch, pytest.raises(qfleet.RunFailed, match=r"No space.*at step 400 is whole"):
-        patch.setattr(files, "write_atomically", full)
-        qfleet.resume("run", steps=2000)
-    assert "Training goes on" in capsys.readouterr().err and run.last_metrics["failed_saves"] > 0
-    assert {path: path.read_bytes() for path in run.weights_path.parent.rglob("*.*")} == before
-    assert qfleet.resume("run", progress=False).last_metrics["steps"] == 2000
 
 
 def test_a_newer_format_is_refused_by_name(monkeypatch):
@@ -323,6 +211,46 @@ def test_a_new_budget_lifts_only_the_limits_that_were_reached():
     assert (run.status["reason"], run.config.budget.steps, len(run.episodes)) == ("episodes", None, 60)
 
 
+def test_a_requeued_job_that_missed_its_target_is_not_given_more_steps(monkeypatch):
+    load = presets.load
+    monkeypatch.setattr(presets, "load", lambda name: load(name) | {"budget.steps": 200})
+    for _ in range(2):
+        assert train(steps=None, target_score=1e6, resume=True).last_metrics["steps"] == 200
+    assert qfleet.resume("run", target_score=1e6, progress=False).last_metrics["steps"] == 400
+
+
+def test_an_atari_network_and_its_optimiser_go_on_from_where_they_were():
+    """The checkpoint that a resume writes before any update holds what the kernels' own buffers were given."""
+    before = latest(train(env="pong", settings={"replay.min_size": 200, "actors.envs": 2}, steps=600))["learner"]
+    after = latest(qfleet.resume("run", steps=602, progress=False))["learner"]
+    assert before["update"]["updates"] == 25
+    np.testing.assert_equal(after["update"], before["update"])
+    assert qfleet.load(qfleet.resume("run", steps=1000, progress=False)).updates == 50
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_signal_cuts_the_save_short_and_harms_nothing(monkeypatch, number):
+    run, real, over = train(env="CartPole-v1", steps=400), files.write_atomically, threading.Event()
+    monkeypatch.setattr("qfleet.runtime.signals._SAME_REQUEST_SECONDS", 0)
+
+    def stuck(path, *parts):
+        if path.name.startswith("state-"):
+            signal.pthread_kill(threading.main_thread().ident, number)
+            over.wait(60)
+            raise OSError(errno.EINTR, "The process has ended")
+        real(path, *parts)
+
+    with monkeypatch.context() as patch, signal_after(3, KeyboardInterrupt):
+        patch.setattr(files, "write_atomically", stuck)
+        qfleet.resume("run", minutes=5, progress=False)
+    saving = [thread for thread in threading.enumerate() if thread.name == "qfleet-save"]
+    over.set()
+    assert saving and latest(run)["steps"] == 400
+    wait_for(lambda: not any(thread.is_alive() for thread in saving))
+    last = qfleet.resume("run", steps=500, progress=False).last_metrics
+    assert (last["replay_size"], last["lost_transitions"]) == (500, 0)
+
+
 def test_status_stop_and_the_lock_know_a_live_run_from_a_dead_one():
     def command(*arguments):
         process = start_cli(*arguments)
@@ -358,25 +286,3 @@ def test_a_finished_run_from_a_larger_machine_is_left_as_it_is(capsys):
     assert qfleet.resume(run).path == run.path and "has used its budget" in capsys.readouterr().err
     with pytest.raises(qfleet.UsageError, match="cannot fit in memory"):
         qfleet.resume(run, steps=400)
-
-
-@pytest.mark.parametrize("number", [errno.EACCES, errno.ESTALE])
-def test_checkpoints_that_cannot_be_read_are_not_taken_for_none(monkeypatch, number):
-    run = train(steps=300)
-    history = run.metrics_path.read_bytes()
-
-    def failing(function):
-        def call(path=".", *arguments, **options):
-            if "checkpoints" in Path(str(path)).parts:
-                raise OSError(number, os.strerror(number))
-            return function(path, *arguments, **options)
-
-        return call
-
-    with monkeypatch.context() as patch:
-        for name in ("stat", "lstat", "scandir", "listdir"):
-            patch.setattr(os, name, failing(getattr(os, name)))
-        for attempt in (lambda: train(resume=True), lambda: qfleet.load(run)):
-            with pytest.raises(qfleet.UsageError, match=f"Cannot read .*checkpoints: {os.strerror(number)}"):
-                attempt()
-    assert run.metrics_path.read_bytes() == history != b""

@@ -15,6 +15,7 @@ from small_runs import SMALL
 import qfleet
 from qfleet.common import seeds
 from qfleet.learner.limiter import window_steps
+from qfleet.runs.checkpoints import Checkpoints
 
 
 def test_the_learner_is_given_exactly_what_was_played(train, tmp_path):
@@ -243,6 +244,40 @@ def test_an_actor_that_keeps_raising_is_replaced_with_fresh_seeds_and_then_ends_
     assert run.events["event"].to_list() == ["restart", "restart", "gave_up"] and run.last_metrics["restarts"] == 2
     assert len(played) == 12 and sum({row["action"] for row in rows} == {3} for rows in played.values()) == 8
     assert qfleet.load(run).updates > 0
+
+
+def test_a_learner_that_is_started_again_has_its_checkpoints_weights_and_optimiser(train):
+    """Under a constant gradient, Adam moves a weight by the learning rate at each update."""
+
+    def failing_once(online, target, batch):
+        online.calls += 1
+        if online.calls == 300:
+            scripted.misbehave("raise")
+        return scripted.slow_loss(online, target, batch) + scripted.last_action_loss(online, target, batch)
+
+    settings = {"learner": {"learning_rate": 0.01, "weight_average": 0, "weight_decay": 0}}
+    settings["checkpoint.every_seconds"] = 0.1
+    run = train(None, settings, network=scripted.Recording, loss=failing_once, steps=2700)
+    update = Checkpoints(run, print).latest()["learner"]["update"]
+    assert (run.last_metrics["restarts"], run.last_metrics["updates"]) == (1, 325)
+    assert 40 < update["optimiser"]["values/steps"] <= 325  # a new learner would have made 26
+    moved = qfleet.load(run).q_values(scripted.frame(0, 0, 0))[-1]
+    assert moved == pytest.approx(0.01 * update["optimiser"]["values/steps"], rel=0.01)
+
+
+@pytest.mark.parametrize("transport", ["in_process"])
+def test_failures_with_healthy_work_between_them_do_not_add_up(train, monkeypatch):
+    monkeypatch.setattr("qfleet.runtime.crew._HEALTHY_SECONDS", {False: 0.0, True: 0.0})
+    script = {"fault": "raise", "sleep": 0.001}
+    run = train(script, {"runtime.max_restarts": 1}, steps=3700)
+    assert run.status["reason"] == "steps" and run.last_metrics["restarts"] >= 3
+
+
+@pytest.mark.parametrize("transport", ["in_process"])
+def test_an_actor_that_keeps_freezing_ends_the_run_after_its_restarts(train):
+    with pytest.raises(qfleet.RunFailed, match=r"(?s)actor-0 is frozen.*2 times in a row"):
+        train({"fault": "freeze"}, {"runtime.timeout_seconds": 3, "runtime.max_restarts": 1})
+    assert qfleet.Run("run").events["event"].to_list() == ["restart", "gave_up"]
 
 
 def test_a_run_resumes_elsewhere_with_other_numbers_of_actors_and_shards(train, transport, tmp_path):
