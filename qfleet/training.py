@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -180,7 +181,7 @@ def _fetch_if_same(url: str, into: Path, wanted: Config | None, view: Progress) 
         if wanted and (change := resuming.first_change(held, wanted)):
             raise UsageError(
                 "The mirror {0} holds another run: {1} is {2!r} there, not {3!r}. Choose another --mirror, or go on "
-                "with that run: qfleet resume {0}".format(url, *change)
+                "with that run: qfleet resume {0}".format(shlex.quote(url), *change)
             )
         _fetch(url, into, view)
 
@@ -217,7 +218,8 @@ def _mirrored(url: str | None, run: Run, view: Progress) -> Iterator[mirrors.Mir
 def _once_safe(run: Run, mirror: mirrors.Mirror | None) -> Run:
     """A job that succeeds may have its disk deleted."""
     if mirror and mirror.is_behind:
-        raise RunFailed(f"The run is saved, but its end is not in the mirror. To upload it: qfleet resume {run.path}")
+        path = shlex.quote(str(run.path))
+        raise RunFailed(f"The run is saved, but its end is not in the mirror. To upload it: qfleet resume {path}")
     return run
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -128,7 +129,8 @@ class Run:
         if not self.config.env.id:
             raise UsageError("A fit has no actors.")
         if not lock.is_held(self.path):
-            raise UsageError(f"The run is not running. To go on with it: qfleet resume {self.path} --actors {actors}")
+            path = shlex.quote(str(self.path))
+            raise UsageError(f"The run is not running. To go on with it: qfleet resume {path} --actors {actors}")
         scaling.ask(self.path, actors)
 
     def write_config(self, config: Config) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,7 +34,8 @@ def held(folder: Path) -> Iterator[None]:
                 break
             time.sleep(_PAUSE_SECONDS)
         else:
-            raise UsageError(f"The run in {folder} is already running. To end it: qfleet stop {folder}")
+            path = shlex.quote(str(folder))
+            raise UsageError(f"The run in {folder} is already running. To end it: qfleet stop {path}")
         try:
             yield
         finally:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import shlex
 import shutil
 import tempfile
 import threading
@@ -59,7 +60,7 @@ def check_free(url: str) -> None:
         if manifest.manifests_in(bucket):
             raise UsageError(
                 f"The mirror {bucket.url} is taken, and train never writes over one. Choose another, or go on with "
-                f"its run: qfleet resume {bucket.url}"
+                f"its run: qfleet resume {shlex.quote(bucket.url)}"
             )
         bucket.create(probe := f"manifests/probe-{uuid.uuid4().hex}", b"")
         bucket.delete([probe])

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import shutil
 import tempfile
 import threading
@@ -74,7 +75,8 @@ class Uploader:
             if self._has_claimed or found.checkpoint not in (None, *self._link.checkpoints.get(url, ())):
                 raise UsageError(
                     f"The run has gone on in another folder, and {url} holds that one, at step {found.steps:,}. To go "
-                    f"on from there: qfleet resume {url}. To go on from {self._run.path}, give it another --mirror, "
+                    f"on from there: qfleet resume {shlex.quote(url)}. "
+                    f"To go on from {self._run.path}, give it another --mirror, "
                     f"or delete its {manifest.LINK_NAME}."
                 )
             found = found.model_copy(update={"number": found.number + 1, "writer": self._writer})

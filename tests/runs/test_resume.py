@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import json
+import shlex
 import shutil
 import signal
 import threading
@@ -18,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import qfleet
 from qfleet.common import encoding, presets
-from qfleet.runs import files, kept_weights
+from qfleet.runs import files, kept_weights, lock
 from qfleet.runs.checkpoints import Checkpoints
 from qfleet.runtime.in_process import TURNS, InProcess
 
@@ -278,6 +279,16 @@ def test_status_stop_and_the_lock_know_a_live_run_from_a_dead_one():
     process.communicate()
     assert command("status", "run")[1].startswith("failed: The supervisor died") and not run.stop()
     assert qfleet.resume("run", steps=latest(run)["steps"] + 100, progress=False).metrics["steps"].is_sorted()
+
+
+def test_a_command_that_an_error_suggests_can_be_pasted():
+    run = train("my run; $HOME", steps=200)
+    with lock.held(run.path), pytest.raises(qfleet.UsageError) as running:
+        qfleet.resume(run, steps=300)
+    with pytest.raises(qfleet.UsageError) as ended:
+        run.scale(2)
+    for error in (running, ended):
+        assert shlex.split(str(error.value).partition(": qfleet ")[2])[1] == str(run.path)
 
 
 def test_a_finished_run_from_a_larger_machine_is_left_as_it_is(capsys):
