@@ -21,6 +21,7 @@ from benchmarks.report import ROOT, kind, machine, table, write_section
 
 PAGE = "recipe.md"
 SEEDS = range(5)  # tuning uses seeds from 100
+BREAKOUT_SEED = 1  # the late values were chosen on seed 0
 PONG_SCORE, PEERS_MULTIPLE = 18, 10
 CONTROL_SCORES = {"CartPole-v1": 475, "Acrobot-v1": -100}
 CURVES, STRETCH_FRAMES = ROOT / "docs" / "recipe-sticky.csv", 200_000
@@ -120,13 +121,13 @@ def publish_sticky(curves: pl.DataFrame) -> None:
 
 
 def breakout(folder: Path, options: argparse.Namespace) -> None:
-    run, _seconds = train(folder, "breakout", "--minutes", options.minutes)
+    run, _seconds = train(folder, "breakout", "--minutes", options.minutes, "--seed", BREAKOUT_SEED)
     result = qfleet.evaluate(run.path)
     write_section(
         "breakout",
-        f"On {machine()}, seed 0 played {run.last_metrics['frames']:,} frames in {options.minutes:g} minutes. `eval` "
-        f"then averaged {result.mean:.0f} over 30 games, which ranged from {min(result.scores):.0f} to "
-        f"{max(result.scores):.0f}.",
+        f"On {machine()}, seed {BREAKOUT_SEED} played {run.last_metrics['frames']:,} frames in {options.minutes:g} "
+        f"minutes. `eval` then averaged {result.mean:.0f} over 30 games, which ranged from {min(result.scores):.0f} "
+        f"to {max(result.scores):.0f}.",
         draw("breakout", {"breakout": [run.metrics]}, "seconds"),
         page=PAGE,
     )

@@ -134,6 +134,10 @@ class LearnerConfig(Section):
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 0.0
     target_period_updates: PositiveCount = 2000
+    late_updates: PositiveCount = 62_500
+    n_step_late: Annotated[PositiveCount, Field(le=256)] | None = None
+    learning_rate_late: Positive | None = None
+    target_period_updates_late: PositiveCount | None = None
     publish_period_updates: PositiveCount = 25
     weight_average: ShareBelowOne = 0.0
     prefetch_batches: Annotated[PositiveCount, Field(le=256)] = 8
@@ -151,7 +155,14 @@ class LearnerConfig(Section):
 
     @property
     def longest_n_step(self) -> int:
-        return max(self.n_step, self.n_step_start or 1)
+        return max(self.n_step, self.n_step_start or 1, self.n_step_late or 1)
+
+    def learning_rate_after(self, updates: int) -> float:
+        return (updates >= self.late_updates and self.learning_rate_late) or self.learning_rate
+
+    def target_copies_after(self, updates: int) -> int:
+        early = min(updates, self.late_updates) if self.target_period_updates_late else updates
+        return early // self.target_period_updates + (updates - early) // (self.target_period_updates_late or 1)
 
     @property
     def runs_users_code(self) -> bool:

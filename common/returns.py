@@ -22,10 +22,12 @@ class ReturnRule(NamedTuple):
         return cls(config.learner.longest_n_step, float(config.learner.gamma), bool(config.env.clip_rewards), endings)
 
     def at_update(self, config: Config, update: int) -> Self:
-        """n and 1 - gamma move geometrically from their starts, as in Schwarzer et al. (2023)."""
+        """n and 1 - gamma move geometrically from their starts, as in Schwarzer et al. (2023), until a late n."""
         learner = config.learner
         left = max(0.0, 1 - update * learner.batch_size / config.replay.ratio / learner.anneal_steps)
         n_step = learner.n_step ** (1 - left) * (learner.n_step_start or learner.n_step) ** left
+        if learner.n_step_late and update >= learner.late_updates:
+            n_step = learner.n_step_late
         if learner.gamma_start is None or not left:
             return self._replace(n_step=round(n_step))
         gamma = 1 - (1 - learner.gamma) ** (1 - left) * (1 - learner.gamma_start) ** left

@@ -26,6 +26,7 @@ LOGISTICS = (
     *("learner.device", "learner.gpus", "learner.threads", "learner.precision", "learner.cuda_graph"),
 )
 _FREE_TABLES = ("env.kwargs", "learner.network_kwargs")
+_SCHEDULED = ("learner.gamma", "learner.n_step", "learner.learning_rate", "learner.target_period_updates")
 _CODE_KEYS = ("env.id", "env.wrappers", "learner.network", "learner.loss")
 
 
@@ -88,10 +89,10 @@ def read_any(source: Source) -> Settings:
     return flatten(source or {}) if isinstance(source, Mapping | None) else read_file(Path(source).expanduser())
 
 
-def without_starts(earlier: Settings, later: Container[str]) -> Settings:
-    """A gamma or n that is among the `later` keys holds from the first step, whatever start `earlier` has for it."""
-    starts = [f"{key}_start" for key in ("learner.gamma", "learner.n_step") if key in later]
-    return {key: value for key, value in earlier.items() if key not in starts}
+def without_schedules(earlier: Settings, later: Container[str]) -> Settings:
+    """A setting that is among the `later` keys holds throughout, whatever start or late value `earlier` has for it."""
+    scheduled = {key + when for key in _SCHEDULED if key in later for when in ("_start", "_late")}
+    return {key: value for key, value in earlier.items() if key not in scheduled}
 
 
 def parse_assignment(text: str) -> Settings:

@@ -4,7 +4,6 @@ Helpers decode into pinned buffers. A copy stream moves each to one of two buffe
 update runs, and results come back through pinned memory. Torch's stand-ins for streams let all this run on a CPU too.
 """
 
-import functools
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,7 +58,7 @@ class _InFlight(NamedTuple):
 
 
 class DevicePipeline:
-    """`accelerate` is given the step once the first batch is in place, and may return a faster one."""
+    """`accelerate` is given the step once a batch is in place, and may return a faster one for that learning rate."""
 
     def __init__(
         self,
@@ -81,13 +80,16 @@ class DevicePipeline:
         self._staging_read = [self._backend.Event(), self._backend.Event()]
         self._in_flight: deque[_InFlight] = deque()
         self._results: list[Result] = []
+        self._steps_by_rate: dict[float, Step] = {}
 
     def _prepare(self, samples: Samples, number: int, buffer: Packed) -> None:
         buffer.gaps.numpy()[:] = self._decoder(samples, buffer.batch, number)
 
-    @functools.cached_property
-    def _step(self) -> Step:
-        return self._accelerate(lambda: self._update.gradient_step(self._input.unpack()))
+    def _step(self) -> torch.Tensor:
+        rate = self._update.learning_rate
+        if rate not in self._steps_by_rate:
+            self._steps_by_rate[rate] = self._accelerate(lambda: self._update.gradient_step(self._input.unpack()))
+        return self._steps_by_rate[rate]()
 
     def train(self) -> None:
         if len(self._in_flight) >= _UPDATES_IN_FLIGHT:

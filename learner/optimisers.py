@@ -18,7 +18,7 @@ class Optimiser:
     """Running means of each gradient and its square. Weight decay is decoupled from the gradient."""
 
     def __init__(self, config: LearnerConfig, weights: list[torch.Tensor]) -> None:
-        self._config, self._weights = config, weights
+        self._config, self._weights, self.learning_rate = config, weights, config.learning_rate
         self._means = [torch.zeros_like(weight) for weight in weights]
         self._squares = [torch.zeros_like(weight) for weight in weights]
         self._steps = torch.zeros((), device=weights[0].device)
@@ -48,7 +48,7 @@ class Optimiser:
         """Count a step of Adam on the one weight, and describe it for the kernel that will take it."""
         self._steps += 1
         config, (unbiased_mean, unbiased_square) = self._config, (1 - beta ** float(self._steps) for beta in _BETAS)
-        keep, rate = 1 - config.learning_rate * config.weight_decay, config.learning_rate / unbiased_mean
+        keep, rate = 1 - self.learning_rate * config.weight_decay, self.learning_rate / unbiased_mean
         numbers = np.array([keep, rate, 1 / unbiased_square, config.optimiser_epsilon, *_BETAS], np.float32)
         return Adam(self._weights[0].detach().numpy(), self._means[0].numpy(), self._squares[0].numpy(), *numbers)
 
@@ -61,7 +61,7 @@ class Optimiser:
             squares,
             [],
             [self._steps] * len(weights),
-            lr=self._config.learning_rate,
+            lr=self.learning_rate,
             beta1=_BETAS[0],
             beta2=_BETAS[1],
             weight_decay=self._config.weight_decay,
@@ -85,5 +85,5 @@ class Optimiser:
 
     def _sgd(self, weights: list[torch.Tensor], gradients: list[torch.Tensor], *_: list[torch.Tensor]) -> None:
         if self._config.weight_decay:
-            torch._foreach_mul_(weights, 1 - self._config.learning_rate * self._config.weight_decay)
-        torch._foreach_add_(weights, gradients, alpha=-self._config.learning_rate)
+            torch._foreach_mul_(weights, 1 - self.learning_rate * self._config.weight_decay)
+        torch._foreach_add_(weights, gradients, alpha=-self.learning_rate)

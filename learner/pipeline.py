@@ -47,7 +47,7 @@ class CpuPipeline:
     network and train dense layers, on whatever time the actors leave. The updates are the same either way."""
 
     def __init__(self, config: LearnerConfig, task: Task, decoder: Decoder, update: DqnUpdate, threaded: bool) -> None:
-        self._decoder, self._update, self._period = decoder, update, config.target_period_updates
+        self._decoder, self._update = decoder, update
         threaded = threaded and task.images  # vectors decode in less time than a hand-over to a thread takes
         self._targets_ahead = threaded and not config.runs_users_code and config.threads == 1
         if self._targets_ahead:
@@ -59,7 +59,7 @@ class CpuPipeline:
     def _prepare(self, samples: Samples, number: int, buffer: _Buffer) -> None:
         self._decoder(samples, buffer.batch, number)
         # The target network cannot change before this batch is trained on, if it is already the one for this batch.
-        ahead = self._targets_ahead and number // self._period == self._update.updates // self._period
+        ahead = self._targets_ahead and self._update.keeps_target_until(number)
         buffer.target_values = self._update.target_values(buffer.batch.next_observations) if ahead else None
 
     def train(self) -> None:

@@ -56,9 +56,10 @@ class DqnUpdate:
         if device.type == "cpu":
             use_kernels(self.online, self._bf16)
         self.target = copy.deepcopy(self.online).eval().requires_grad_(False)
+        longest_period = max(config.target_period_updates, config.target_period_updates_late or 1)
         if self._bf16:
             store_in_bf16(self.target)
-        elif config.target_period_updates == 1 and not config.runs_users_code:
+        elif longest_period == 1 and not config.runs_users_code:
             self.target = self.online  # a built-in network acts the same in training, so there is nothing to copy
         self.parameter_names = [name for name, _ in self.online.named_parameters(remove_duplicate=False)]
         self._weights: list[torch.Tensor] = [weight for weight in self.online.parameters() if weight.requires_grad]
@@ -75,6 +76,14 @@ class DqnUpdate:
                 self._weights = [weight for weight in self._weights if weight is not layer.weight]
                 self._optimiser = Optimiser(self._config, self._weights)
                 self._aside.append(aside.TrainedAside(layer, self._config, self._bf16))
+
+    @property
+    def learning_rate(self) -> float:
+        return self._config.learning_rate_after(self.updates)
+
+    def keeps_target_until(self, updates: int) -> bool:
+        """Whether the target network will be the same as now after this many updates."""
+        return self._config.target_copies_after(updates) == self._config.target_copies_after(self.updates)
 
     def state(self) -> list[torch.Tensor]:
         """Every tensor that a gradient step changes."""
@@ -153,6 +162,8 @@ class DqnUpdate:
 
         `target_values` are those of the next observations, if they are already known.
         """
+        for optimiser in (self._optimiser, *(layer.optimiser for layer in self._aside)):
+            optimiser.learning_rate = self.learning_rate
         target: Any = self.target if target_values is None else lambda _: target_values
         with self._autocast():
             parts = split_loss(self._loss(self.online, target, batch), len(batch.actions))
@@ -162,6 +173,6 @@ class DqnUpdate:
 
     def count(self) -> None:
         """Count a gradient step, and copy the target network when it is due."""
-        if (self.updates + 1) % self._config.target_period_updates == 0:
+        if not self.keeps_target_until(self.updates + 1):
             self._sync_target()
         self.updates += 1  # only now, since prefetching reads it to know which target network is in place

@@ -10,7 +10,7 @@ from qfleet.common import presets, usercode
 from qfleet.common.config import Config
 from qfleet.common.errors import UsageError
 from qfleet.common.regressors import is_regressor
-from qfleet.common.settings import Settings, flatten, to_config, without_starts
+from qfleet.common.settings import Settings, flatten, to_config, without_schedules
 from qfleet.common.task import Task
 
 _DEFAULTS = flatten(Config().model_dump())
@@ -20,6 +20,8 @@ _FOR_DQN = (
     *("learner.target_period_updates", "learner.publish_period_updates", "learner.weight_average"),
     *("learner.prefetch_batches", "learner.cuda_graph"),
     *("learner.gamma_start", "learner.n_step_start", "learner.anneal_steps"),
+    *("learner.late_updates", "learner.n_step_late"),
+    *("learner.learning_rate_late", "learner.target_period_updates_late"),
 )
 _FOR_GRADIENTS = (
     *("learner.dueling", "learner.loss", "learner.double", "learner.advantage", "learner.batch_size"),
@@ -57,7 +59,7 @@ def merge(name: str, given: Settings, task: Task, env_id: str = "") -> Config:
     """Later wins: the preset, its settings for the Q-function, a bundled task's gamma, and `given`."""
     preset, given = presets.load(name) | _for_network(name, given, task), dict(given)
     of_task = {"learner.gamma": bundled.GAMMAS[env_id]} if env_id in bundled.GAMMAS else {}
-    preset = without_starts(preset, of_task | given) | of_task
+    preset = without_schedules(preset, of_task | given) | of_task
     if "budget.minutes" in given or "budget.episodes" in given:
         del preset["budget.steps"]  # the default budget is for runs that have no other sure end
     for unit, other in (("rounds.steps", "rounds.episodes"), ("rounds.episodes", "rounds.steps")):

@@ -15,7 +15,7 @@ from qfleet import resuming
 from qfleet.common.config import Config
 from qfleet.common.errors import RunFailed, UsageError, blame
 from qfleet.common.hardware import usable_cores
-from qfleet.common.settings import Settings, Source, flatten, read_any, without_starts
+from qfleet.common.settings import Settings, Source, flatten, read_any, without_schedules
 from qfleet.planning import Plan, make_plan
 from qfleet.progress import Progress
 from qfleet.runs import folder, lock
@@ -110,7 +110,7 @@ def train(
     if resume and path is None:
         raise UsageError("--resume needs --run, to know which run to start or go on with.")
     given = flatten(settings or {}) | flags | flatten({"env.id": env})
-    given = without_starts(base, given) | given
+    given = without_schedules(base, given) | given
     view = _view(progress)
     damage, start = Damage(), None
     with contextlib.ExitStack() as stack:

@@ -12,7 +12,7 @@ from typing import Any
 from qfleet.actors.envs import names
 from qfleet.common import usercode
 from qfleet.common.errors import UsageError
-from qfleet.common.settings import Source, checked_count, checked_share, flatten, read_any, without_starts
+from qfleet.common.settings import Source, checked_count, checked_share, flatten, read_any, without_schedules
 from qfleet.progress import Progress
 from qfleet.results import evaluation
 from qfleet.runs.mirror import holds_run
@@ -99,7 +99,7 @@ def sweep(
         raise UsageError("Give the budget in steps or in frames, not both.")
     if clash := [key for key in ("env.id", *vary, *["seed"] * (seeds is not None)) if key in given]:
         raise UsageError(f"{clash[0]} differs from run to run, so it cannot also be set for all of them.")
-    base = without_starts(read_any(config), {*given, *vary})
+    base = without_schedules(read_any(config), {*given, *vary})
     shared = {key: value for key, value in (base | given).items() if key not in vary and key != "env.id"}
     if frames is not None:  # which wins over a file's budget, as in `train`
         shared.pop("budget.steps", None)

@@ -17,6 +17,7 @@ def test_n_and_the_horizon_move_geometrically_and_then_stay():
 
 def test_each_update_is_given_the_returns_of_its_own_time(tmp_path):
     learner = {"n_step_start": 8, "n_step": 2, "gamma_start": 0.5, "gamma": 0.875, "anneal_steps": 400}
+    learner |= {"late_updates": 61, "n_step_late": 9}
     settings = {
         "env.kwargs": {"lengths": [10_000], "rewards": [1]},
         "actors.envs": 1,
@@ -27,7 +28,7 @@ def test_each_update_is_given_the_returns_of_its_own_time(tmp_path):
     quiet = {"in_process": True, "progress": False, "device": "cpu"}
     qfleet.train("scripted:Scripted", preset="control", settings=settings, steps=700, **code, **quiet)
     batches = scripted.read(tmp_path, "batches")[-75:]
-    for update, n, gamma in ((0, 8, 0.5), (25, 4, 0.75), (50, 2, 0.875), (60, 2, 0.875)):
+    for update, n, gamma in ((0, 8, 0.5), (25, 4, 0.75), (50, 2, 0.875), (60, 2, 0.875), (61, 9, 0.875)):
         due = [[(1 - gamma**n) / (1 - gamma), gamma**n]] * 16
         np.testing.assert_allclose([row[2:4] for row in batches[update]], due, rtol=1e-5)
 
@@ -45,6 +46,22 @@ def test_each_update_is_given_the_returns_of_its_own_time(tmp_path):
 def test_a_gamma_or_n_that_is_asked_for_holds_from_the_start(given, starts):
     learner = merge("fast", given, ATARI).learner
     assert (learner.gamma_start, learner.n_step_start) == starts
+
+
+@pytest.mark.parametrize(
+    ("given", "late"),
+    [
+        ({}, (3, 2.5e-4, 250)),
+        ({"learner.n_step": 1}, (None, 2.5e-4, 250)),
+        ({"learner.learning_rate": 1e-4}, (3, None, 250)),
+        ({"learner.target_period_updates": 1000}, (3, 2.5e-4, None)),
+        ({"learner.learning_rate": 1e-4, "learner.learning_rate_late": 1e-5}, (3, 1e-5, 250)),
+        ({"rounds.steps": 100}, (None, None, None)),
+    ],
+)
+def test_a_value_that_is_asked_for_holds_to_the_end(given, late):
+    learner = merge("fast", given, ATARI).learner
+    assert (learner.n_step_late, learner.learning_rate_late, learner.target_period_updates_late) == late
 
 
 def test_a_start_in_a_file_gives_way_to_a_later_gamma_or_n():

@@ -73,6 +73,44 @@ def test_adam_and_clipping_agree_with_torchs_own():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.parametrize(("name", "reference"), [("adam", torch.optim.AdamW), ("sgd", torch.optim.SGD)])
+def test_the_late_learning_rate_begins_on_time_also_in_a_loaded_learner(name, reference):
+    late = {"late_updates": 3, "learning_rate_late": 0.002}
+    learner = {
+        "optimiser": name,
+        "learning_rate": 0.01,
+        "weight_decay": 0.1,
+        "loss": "scripted:last_action_loss",
+    } | late
+    update = update_of(**learner)
+    theirs = copy.deepcopy(update.online)
+    optimiser = reference(theirs.parameters(), weight_decay=0.1)
+    for seed, rate in enumerate([0.01] * 3 + [0.002] * 3):
+        state, update, batch = update.save(), update_of(**learner), random_batch(VECTOR, 8, seed)
+        update.load(state)
+        update.gradient_step(batch)
+        update.count()
+        optimiser.param_groups[0]["lr"] = rate
+        optimiser.zero_grad()
+        (scripted.last_action_loss(theirs, None, batch) * batch.weights).mean().backward()
+        optimiser.step()
+        torch.testing.assert_close(update.online.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("early", "late", "due"),
+    [(2, None, [2, 4, 6, 8, 10, 12]), (2, 3, [2, 4, 8, 11]), (1, 4, [1, 2, 3, 4, 5, 9]), (7, 3, [8, 11])],
+)
+def test_the_late_target_period_counts_from_the_change(early, late, due):
+    update, copied = update_of(late_updates=5, target_period_updates=early, target_period_updates_late=late), []
+    for seed in range(12):
+        update.gradient_step(random_batch(VECTOR, 8, seed))
+        update.count()
+        if all(map(torch.equal, update.online.parameters(), update.target.parameters(), strict=True)):
+            copied.append(update.updates)
+    assert copied == due
+
+
 @pytest.mark.parametrize(
     ("learner", "error", "loss"),
     [

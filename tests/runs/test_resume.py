@@ -183,10 +183,11 @@ def test_a_stored_run_goes_on_or_says_that_it_has_only_weights(stored):
 
 def test_a_stored_run_keeps_its_recipe_when_its_preset_gains_settings(monkeypatch):
     run, load = qfleet.Run(shutil.copytree(Path(__file__).parent / "stored" / "format-2-dqn", "moved")), presets.load
-    newer = {"exploration.longest_repeat_steps": 8, "learner.gamma_start": 0.5}
+    newer = {"exploration.longest_repeat_steps": 8, "learner.gamma_start": 0.5, "learner.learning_rate_late": 1e-5}
     monkeypatch.setattr(presets, "load", lambda name: load(name) | newer)
     config = qfleet.resume(run, steps=run.last_metrics["steps"] + 40, progress=False).config
     assert (config.exploration.longest_repeat_steps, config.learner.gamma_start) == (1, None)
+    assert config.learner.learning_rate_late is None
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,10 @@ DQN = {
         "prefetch_batches": 2,
         "target_period_updates": 7,
         "publish_period_updates": 5,
+        "late_updates": 45,
+        "n_step_late": 2,
+        "learning_rate_late": 3e-4,
+        "target_period_updates_late": 9,
     },
 }
 QUIET = {"in_process": True, "progress": False, "device": "cpu"}
