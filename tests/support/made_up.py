@@ -21,7 +21,7 @@ def score_at(game, share):
 def make_run(path, env="pong", score=0.0, *, seed=0, given=None, state="finished", evaluation=(), games=None, **more):
     """`score` is the evaluation's, which `evaluation` changes or, as None, leaves out. `games` are training scores."""
     atari, steps, given = env in reference_scores(), more.get("steps", 10_000), given or {}
-    preset = settings.without_starts(presets.load(given.get("preset", "fast")), given)
+    preset = settings.without_schedules(presets.load(given.get("preset", "fast")), given)
     flat = preset | {"env.id": env, "seed": seed} | (_ATARI if atari else {}) | given
     config = settings.to_config({"env.life_loss_ends_return": flat.get("env.protocol") == "noop"} | flat)
     run = folder.create(Path(path), config)
