@@ -85,10 +85,14 @@ class DevicePipeline:
     def _prepare(self, samples: Samples, number: int, buffer: Packed) -> None:
         buffer.gaps.numpy()[:] = self._decoder(samples, buffer.batch, number)
 
+    def _eager_step(self) -> torch.Tensor:
+        return self._update.gradient_step(self._input.unpack())
+
     def _step(self) -> torch.Tensor:
-        rate = self._update.learning_rate
+        rate, eager = self._update.learning_rate, self._eager_step
         if rate not in self._steps_by_rate:
-            self._steps_by_rate[rate] = self._accelerate(lambda: self._update.gradient_step(self._input.unpack()))
+            declined = eager in self._steps_by_rate.values()
+            self._steps_by_rate[rate] = eager if declined else self._accelerate(eager)
         return self._steps_by_rate[rate]()
 
     def train(self) -> None:

@@ -1,6 +1,7 @@
 """What a run that goes on may change, and the checkpoint that it goes on from."""
 
 import contextlib
+from collections.abc import Set
 from typing import Any
 
 from qfleet.common import presets, usercode
@@ -42,10 +43,10 @@ def settings_to_resume(run: Run, given: Settings, state: State | None, new_budge
     return own | given
 
 
-def first_change(before: Config, now: Config) -> tuple[str, Any, Any] | None:
-    """A setting that differs though it cannot change on resume, with its two values."""
+def first_change(before: Config, now: Config, among: Set[str] = frozenset()) -> tuple[str, Any, Any] | None:
+    """A setting, `among` these or else all, that differs though it cannot change on resume, with its two values."""
     old, new = flatten(before.model_dump()), flatten(now.model_dump())
-    for key in sorted(old.keys() | new.keys(), key=lambda key: (key != "preset", key != "env.id", key)):
+    for key in sorted(among or old.keys() | new.keys(), key=lambda key: (key != "preset", key != "env.id", key)):
         differs = usercode.unmarked(repr(old.get(key))) != usercode.unmarked(repr(new.get(key)))
         if differs and not key.startswith(FREE_ON_RESUME):
             return key, old.get(key), new.get(key)

@@ -118,7 +118,8 @@ def train(
         if path and resume:
             folder.clear_unborn(path)
         if path and resume and mirror and not (path / "config.toml").exists():
-            _fetch_if_same(mirror, path, make_plan(given, frames, cluster).config if "env.id" in given else None, view)
+            wanted = make_plan(given, frames, cluster).config if "env.id" in given else None
+            _fetch_if_same(mirror, path, wanted, given, view)
         if path and resume and (path / "config.toml").exists():
             made = Run(path)
             mirror = mirror or mirrors.url_of(made)
@@ -175,10 +176,11 @@ def _fetch(url: str, into: Path | None, view: Progress) -> Run:
     return run
 
 
-def _fetch_if_same(url: str, into: Path, wanted: Config | None, view: Progress) -> None:
+def _fetch_if_same(url: str, into: Path, wanted: Config | None, given: Settings, view: Progress) -> None:
     """A command that would start another run than the mirror's must not pass that one off as its own."""
     if held := mirrors.config_in(url):
-        if wanted and (change := resuming.first_change(held, wanted)):
+        chosen = {*given, *flatten(held.model_dump(exclude_unset=True))}  # not what its preset has gained since
+        if wanted and (change := resuming.first_change(held, wanted, chosen)):
             raise UsageError(
                 "The mirror {0} holds another run: {1} is {2!r} there, not {3!r}. Choose another --mirror, or go on "
                 "with that run: qfleet resume {0}".format(shlex.quote(url), *change)

@@ -125,6 +125,12 @@ def test_a_step_is_accelerated_again_for_the_late_learning_rate(material):
     assert used == [1e-4] * 11 + [2e-5] * 9
 
 
+def test_a_step_that_could_not_be_accelerated_is_not_offered_again(material):
+    offered = []
+    train(material, lambda *parts: DevicePipeline(*parts, 0, lambda step: offered.append(step) or step))
+    assert len(offered) == 1
+
+
 def test_results_that_are_late_stay_in_order_and_keep_their_buffers(material, monkeypatch):
     monkeypatch.setattr("qfleet.learner.readback.Readback.done", lambda self: False)
     np.testing.assert_array_equal(train(material, eager_on_device), train(material, plain))

@@ -21,7 +21,7 @@ from store import BUCKET, CREDENTIALS, Store
 
 import qfleet
 from qfleet.cli.main import main
-from qfleet.common import encoding
+from qfleet.common import encoding, presets
 from qfleet.common.errors import UsageError
 from qfleet.runs import bucket, manifest, mirror
 from qfleet.runs.checkpoints import Checkpoints
@@ -368,6 +368,16 @@ def test_a_command_for_another_run_does_not_take_the_mirrors_for_its_own(stages,
         settings = {key: value for key, value in SETTINGS.items() if key != "learner.batch_size"}
         qfleet.train("keepaway", run="other", resume=True, mirror=url, settings=settings, **QUIET)
     assert not Path("other").exists()
+
+
+def test_a_requeued_job_takes_its_mirror_after_its_preset_has_gained_settings(stages, url, monkeypatch):
+    upload(url, become(stages, "first"))
+    load, newer = presets.load, {"learner.learning_rate_late": 1e-5}
+    monkeypatch.setattr(presets, "load", lambda name: load(name) | newer)
+    job = {"run": "other", "resume": True, "mirror": url, "steps": 100} | QUIET
+    with pytest.raises(UsageError, match="learning_rate_late is None there"):
+        qfleet.train("keepaway", settings=SETTINGS | newer, **job)
+    assert qfleet.train("keepaway", settings=SETTINGS, **job).config.learner.learning_rate_late is None
 
 
 @pytest.mark.parametrize("status", [401, 403])
