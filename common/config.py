@@ -16,6 +16,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 MOST_ACTORS = 10_000
 SCORE_GAMES = 20  # the last games, whose mean is the training score
+WITH_LATE_VALUES = ("n_step", "learning_rate", "weight_decay", "target_period_updates", "weight_average")
 
 
 def parse_count(value: Any) -> int:
@@ -137,7 +138,9 @@ class LearnerConfig(Section):
     late_updates: PositiveCount = 62_500
     n_step_late: Annotated[PositiveCount, Field(le=256)] | None = None
     learning_rate_late: Positive | None = None
+    weight_decay_late: NonNegative | None = None
     target_period_updates_late: PositiveCount | None = None
+    weight_average_late: ShareBelowOne | None = None
     publish_period_updates: PositiveCount = 25
     weight_average: ShareBelowOne = 0.0
     prefetch_batches: Annotated[PositiveCount, Field(le=256)] = 8
@@ -157,8 +160,10 @@ class LearnerConfig(Section):
     def longest_n_step(self) -> int:
         return max(self.n_step, self.n_step_start or 1, self.n_step_late or 1)
 
-    def learning_rate_after(self, updates: int) -> float:
-        return (updates >= self.late_updates and self.learning_rate_late) or self.learning_rate
+    def value_after(self, name: str, updates: int) -> float:
+        """What one of the settings with a late value is, after this many updates."""
+        late = getattr(self, f"{name}_late") if updates >= self.late_updates else None
+        return getattr(self, name) if late is None else late
 
     def target_copies_after(self, updates: int) -> int:
         early = min(updates, self.late_updates) if self.target_period_updates_late else updates

@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import ValidationError
 
 from qfleet.common import usercode
-from qfleet.common.config import Config, Section, parse_count
+from qfleet.common.config import WITH_LATE_VALUES, Config, Section, parse_count
 from qfleet.common.errors import UsageError, unknown
 
 Settings = dict[str, Any]
@@ -26,7 +26,7 @@ LOGISTICS = (
     *("learner.device", "learner.gpus", "learner.threads", "learner.precision", "learner.cuda_graph"),
 )
 _FREE_TABLES = ("env.kwargs", "learner.network_kwargs")
-_SCHEDULED = ("learner.gamma", "learner.n_step", "learner.learning_rate", "learner.target_period_updates")
+_SCHEDULED = tuple(f"learner.{name}" for name in ("gamma", *WITH_LATE_VALUES))
 _CODE_KEYS = ("env.id", "env.wrappers", "learner.network", "learner.loss")
 
 

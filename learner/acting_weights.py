@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import nn
 
+from qfleet.common.config import LearnerConfig
 from qfleet.common.encoding import record
 from qfleet.common.messages import Arrays
 from qfleet.common.qfunction import to_arrays
@@ -24,8 +25,8 @@ class Snapshot(NamedTuple):
 class ActingWeights:
     """A running average of the online network's parameters, with its buffers as they are."""
 
-    def __init__(self, network: nn.Module, average: float) -> None:
-        self._network, self._average = network, np.float32(average)
+    def __init__(self, network: nn.Module, config: LearnerConfig) -> None:
+        self._network, self._config = network, config
         self._parameters = {name for name, _ in network.named_parameters(remove_duplicate=False)}
         self._reading: tuple[Readback, int] | None = None
         self.latest = Snapshot(to_arrays(network), 0)
@@ -42,8 +43,9 @@ class ActingWeights:
         arrays = reading.result()
         if not all(np.isfinite(arrays[name]).all() for name in self._parameters):
             raise Diverged(f"the weights are not finite after update {updates:,}")
-        if self._average and updates:
+        average = np.float32(self._config.value_after("weight_average", updates))
+        if average and updates:
             for name in self._parameters:
-                arrays[name] += self._average * (self.latest.arrays[name] - arrays[name])
+                arrays[name] += average * (self.latest.arrays[name] - arrays[name])
         self.latest = Snapshot(arrays, updates)
         return True

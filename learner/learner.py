@@ -38,7 +38,7 @@ class Learner:
         beta = config.replay.importance_exponent if self._prioritised else 0.0
         self._decoder = Decoder(task, ReturnRule.of(config), beta, config)
         self._pipeline = self._make_pipeline(threaded)
-        self._acting = ActingWeights(self.update.online, config.learner.weight_average)
+        self._acting = ActingWeights(self.update.online, config.learner)
         self._last_good = self._acting.latest
         self._published: Published | None = None
         self._divergence: str | None = None

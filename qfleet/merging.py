@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete
 
 from qfleet.actors.envs import bundled
 from qfleet.common import presets, usercode
-from qfleet.common.config import Config
+from qfleet.common.config import WITH_LATE_VALUES, Config
 from qfleet.common.errors import UsageError
 from qfleet.common.regressors import is_regressor
 from qfleet.common.settings import Settings, flatten, to_config, without_schedules
@@ -20,8 +20,7 @@ _FOR_DQN = (
     *("learner.target_period_updates", "learner.publish_period_updates", "learner.weight_average"),
     *("learner.prefetch_batches", "learner.cuda_graph"),
     *("learner.gamma_start", "learner.n_step_start", "learner.anneal_steps"),
-    *("learner.late_updates", "learner.n_step_late"),
-    *("learner.learning_rate_late", "learner.target_period_updates_late"),
+    *("learner.late_updates", *(f"learner.{name}_late" for name in WITH_LATE_VALUES)),
 )
 _FOR_GRADIENTS = (
     *("learner.dueling", "learner.loss", "learner.double", "learner.advantage", "learner.batch_size"),

@@ -106,15 +106,16 @@ def test_a_target_period_of_7_stays_7(envs):
     assert copied_at == [7, 14, 21, 28]
 
 
-def test_acting_weights_are_a_running_average():
-    _, learner, (actor,) = assemble(
-        replay={"min_size": 20}, learner={"publish_period_updates": 3, "weight_average": 0.75, "learning_rate": 0.1}
-    )
+@pytest.mark.parametrize(("late", "late_step"), [(None, 0.25), (0.9, 0.1), (0, 1)])
+def test_acting_weights_are_a_running_average(late, late_step):
+    averaging = {"publish_period_updates": 3, "weight_average": 0.75, "late_updates": 9, "weight_average_late": late}
+    _, learner, (actor,) = assemble(replay={"min_size": 20}, learner=averaging | {"learning_rate": 0.1})
     due = learner.update.online.values.detach().numpy().copy()
     while learner.update.updates < 12:
         actor.step()
         if learner.step() and learner.update.updates % 3 == 0:
-            due += 0.25 * (learner.update.online.values.detach().numpy() - due)
+            step = 0.25 if learner.update.updates < 9 else late_step
+            due += step * (learner.update.online.values.detach().numpy() - due)
     (arrays, updates), _ = learner.finish()
     assert updates == 12
     np.testing.assert_allclose(arrays["values"], due, rtol=1e-5)
