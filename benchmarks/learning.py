@@ -21,7 +21,7 @@ from benchmarks.report import ROOT, kind, machine, table, write_section
 
 PAGE = "recipe.md"
 SEEDS = range(5)  # tuning uses seeds from 100
-BREAKOUT_SEED = 1  # the late values were chosen on seed 0
+BREAKOUT_SEED = 2  # the late values were chosen on seeds 0 and 1
 PONG_SCORE, PEERS_MULTIPLE = 18, 10
 CONTROL_SCORES = {"CartPole-v1": 475, "Acrobot-v1": -100}
 CURVES, STRETCH_FRAMES = ROOT / "docs" / "recipe-sticky.csv", 200_000

@@ -48,20 +48,25 @@ def test_a_gamma_or_n_that_is_asked_for_holds_from_the_start(given, starts):
     assert (learner.gamma_start, learner.n_step_start) == starts
 
 
+LATE = {"n_step": 3, "learning_rate": 1.25e-4, "weight_decay": 0, "target_period_updates": 250, "weight_average": 0.99}
+
+
 @pytest.mark.parametrize(
-    ("given", "late"),
+    ("given", "changed"),
     [
-        ({}, (3, 2.5e-4, 250)),
-        ({"learner.n_step": 1}, (None, 2.5e-4, 250)),
-        ({"learner.learning_rate": 1e-4}, (3, None, 250)),
-        ({"learner.target_period_updates": 1000}, (3, 2.5e-4, None)),
-        ({"learner.learning_rate": 1e-4, "learner.learning_rate_late": 1e-5}, (3, 1e-5, 250)),
-        ({"rounds.steps": 100}, (None, None, None)),
+        ({}, {}),
+        ({"learner.n_step": 1}, {"n_step": None}),
+        ({"learner.learning_rate": 1e-4}, {"learning_rate": None}),
+        ({"learner.weight_decay": 0.1}, {"weight_decay": None}),
+        ({"learner.target_period_updates": 1000}, {"target_period_updates": None}),
+        ({"learner.weight_average": 0}, {"weight_average": None}),
+        ({"learner.learning_rate": 1e-4, "learner.learning_rate_late": 1e-5}, {"learning_rate": 1e-5}),
+        ({"rounds.steps": 100}, dict.fromkeys(LATE)),
     ],
 )
-def test_a_value_that_is_asked_for_holds_to_the_end(given, late):
+def test_a_value_that_is_asked_for_holds_to_the_end(given, changed):
     learner = merge("fast", given, ATARI).learner
-    assert (learner.n_step_late, learner.learning_rate_late, learner.target_period_updates_late) == late
+    assert {name: getattr(learner, f"{name}_late") for name in LATE} == LATE | changed
 
 
 def test_a_start_in_a_file_gives_way_to_a_later_gamma_or_n():
