@@ -59,7 +59,7 @@ class _InFlight(NamedTuple):
 
 
 class DevicePipeline:
-    """`accelerate` is given the step once a batch is in place, and may return a faster one for that learning rate."""
+    """`accelerate` is given the step once a batch is in place, and may return a faster one for the present rates."""
 
     def __init__(
         self,
