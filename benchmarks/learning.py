@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -26,13 +27,16 @@ PONG_SCORE, PEERS_MULTIPLE = 18, 10
 CONTROL_SCORES = {"CartPole-v1": 475, "Acrobot-v1": -100}
 CURVES, STRETCH_FRAMES = ROOT / "docs" / "recipe-sticky.csv", 200_000
 # Mean training scores over the 1M frames before 4M and before 10M, of five seeds: google/dopamine at 5873f54.
-RAINBOW = {
+TUNED_ON = {
     "pong": (-16.73, 12.37),
     "breakout": (16.19, 43.83),
     "boxing": (8.68, 60.44),
     "freeway": (27.7, 32.12),
     "enduro": (430.34, 1572.54),
 }
+# The same figures, from google/dopamine at 9f616b9, for games that played no part in choosing the recipe.
+RAINBOW = TUNED_ON | {"seaquest": (375.92, 1571.07), "qbert": (1151.96, 5153.99)}
+PANELS_IN_A_ROW = 4
 
 
 def train(folder: Path, env: str, *flags: object) -> tuple[qfleet.Run, float]:
@@ -48,12 +52,13 @@ def time_to(folder: Path, env: str, score: float, seed: int) -> tuple[qfleet.Run
 
 
 def draw(name: str, panels: dict[str, list[pl.DataFrame]], axis: str) -> str:
-    figure, axes = plt.subplots(1, len(panels), figsize=(2 + 2 * len(panels), 2.4), squeeze=False, layout="constrained")
-    for panel, (title, curves) in zip(axes[0], panels.items(), strict=True):
+    rows, columns = math.ceil(len(panels) / PANELS_IN_A_ROW), min(len(panels), PANELS_IN_A_ROW)
+    figure = plt.figure(figsize=(2 + 2 * columns, 2.4 * rows), layout="constrained")
+    figure.supylabel("Training score", fontsize="medium")
+    for number, (title, curves) in enumerate(panels.items(), 1):
+        panel = figure.add_subplot(rows, columns, number, title=title, xlabel=axis.capitalize())
         for curve in curves:
             panel.plot(curve[axis], curve["score"], linewidth=1)
-        panel.set(title=title, xlabel=axis.capitalize())
-    axes[0, 0].set(ylabel="Training score")
     figure.savefig(ROOT / "docs" / f"recipe-{name}.png", dpi=100)
     return f"![Training score over {axis}](recipe-{name}.png)"
 
@@ -115,8 +120,8 @@ def publish_sticky(curves: pl.DataFrame) -> None:
         if len(curve := curves.filter(game=game)):
             panels[game], last = [curve], curve.filter(pl.col("frames") > 3_000_000)
             cells = [f"{np.average(last['score'], weights=last['games']):,.1f}", f"{last['games'].sum()}"]
-        rows.append([game, *cells, *(f"{score:,.1f}" for score in rainbow)])
-    header = ["Game", "qfleet at 4M frames", "Games in that mean", "Rainbow at 4M", "Rainbow at 10M"]
+        rows.append([game, "yes" if game in TUNED_ON else "no", *cells, *(f"{score:,.1f}" for score in rainbow)])
+    header = ["Game", "Tuned on", "qfleet at 4M frames", "Games in that mean", "Rainbow at 4M", "Rainbow at 10M"]
     write_section("sticky", table(header, rows), draw("sticky", panels, "frames"), page=PAGE)
 
 
