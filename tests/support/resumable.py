@@ -24,6 +24,7 @@ DQN = {
         "target_period_updates_late": 9,
         "weight_average_late": 0.9,
     },
+    "runtime.metrics_every_seconds": 3600,  # so that the lines of metrics do not depend on the machine's speed
 }
 QUIET = {"in_process": True, "progress": False, "device": "cpu"}
 
