@@ -34,14 +34,15 @@ def _cpu_facts() -> dict[str, str]:
 
 def kind(device: str = "cpu") -> str:
     """Names the sections that the docs keep for each kind of machine."""
-    return "cuda" if device == "cuda" else "bf16" if "bf16" in _cpu_facts().get("flags", "") else "fp32"
+    flags = _cpu_facts().get("flags", "")
+    return "cuda" if device == "cuda" else "amx" if "amx_bf16" in flags else "bf16" if "bf16" in flags else "fp32"
 
 
 def machine(device: str = "cpu") -> str:
-    facts, bf16 = _cpu_facts(), "with" if kind() == "bf16" else "without"
+    facts, arithmetic = _cpu_facts(), {"amx": "with AMX", "bf16": "with bf16", "fp32": "without bf16"}[kind()]
     family = f", family {facts['cpu family']}" if "cpu family" in facts else ""
     gpu = f", and one {torch.cuda.get_device_name()}" if device == "cuda" else ""
-    return f"{usable_cores()} cores of {facts.get('model name', platform.machine())}{family}, {bf16} bf16{gpu}"
+    return f"{usable_cores()} cores of {facts.get('model name', platform.machine())}{family}, {arithmetic}{gpu}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
