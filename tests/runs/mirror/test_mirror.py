@@ -1,10 +1,8 @@
-"""Mirrors, against an S3 server on loopback."""
+"""Uploads to a mirror and downloads from it."""
 
 import errno
-import functools
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,99 +11,16 @@ import time
 import traceback
 from pathlib import Path
 
-import botocore.session
 import pytest
 from gcsfs.retry import validate_response
-from helpers import start_cli, stored_chunks, wait_for
-from store import BUCKET, CREDENTIALS, Store
+from helpers import stored_chunks, wait_for
+from mirrored import DENIED, assert_nothing_spare, become, contents, latest, upload
+from store import CREDENTIALS
 
 import qfleet
-from qfleet.cli.main import main
-from qfleet.common import encoding, presets
 from qfleet.common.errors import UsageError
 from qfleet.runs import bucket, manifest, mirror
-from qfleet.runs.checkpoints import Checkpoints
 from qfleet.runs.mirror import Mirror
-
-SETTINGS = {"actors.envs": 2, "replay": {"min_size": 100, "capacity": 500, "ratio": 0.5}, "learner.batch_size": 16}
-QUIET = {"in_process": True, "progress": False, "device": "cpu"}
-DENIED = "403 Forbidden", f"<Error><Code>InvalidToken</Code><Message>{' '.join(CREDENTIALS.values())}</Message></Error>"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with pytest.MonkeyPatch.context() as patch:  # so that each client does not parse S3's description again
-        patch.setattr(botocore.session, "create_loader", functools.cache(botocore.session.create_loader))
-        yield (made := Store())
-    made.refuse()
-
-
-@pytest.fixture(autouse=True)
-def store(server, monkeypatch):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in server.environment.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.setattr(mirror, "LOOK_SECONDS", 0.02)
-    monkeypatch.setattr(mirror, "START_SECONDS", 60)
-    monkeypatch.setitem(bucket._STORES["s3"][2], "config_kwargs", {"retries": {"total_max_attempts": 1}})
-    yield server
-    server.reset()
-
-
-@pytest.fixture
-def url(tmp_path):
-    return f"s3://{BUCKET}/{tmp_path.name}"
-
-
-def train(run="run", **arguments):
-    return qfleet.train("keepaway", run=run, settings=SETTINGS, **QUIET | {"steps": 400} | arguments)
-
-
-@pytest.fixture(scope="module")
-def stages(tmp_path_factory):
-    """One run after 400, 700 and 1,000 steps, which evict; and a fork of the first, whose files have the same names."""
-    root = tmp_path_factory.mktemp("stages")
-    for name, steps in ("first", 400), ("second", 700), ("third", 1000):
-        shutil.copytree(train(root / "run", steps=steps, resume=True), root / name)
-    train(shutil.copytree(root / "first", root / "fork"), steps=600, resume=True, actors=2)
-    return root
-
-
-def become(stages, stage, folder="run"):
-    """Leave `folder` as training up to that stage would: with files replaced and pruned, and never written over."""
-    source, folder = stages / stage, Path(folder)
-    names = {path.relative_to(source) for path in source.rglob("*") if path.is_file()}
-    for name in sorted(names, key=lambda name: (name.suffix == ".qfleet", name)):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        Path(shutil.copy(source / name, folder / "draft")).replace(folder / name)
-    for path in list(folder.glob("checkpoints/**/*.*")):
-        if path.relative_to(folder) not in names:
-            path.unlink()
-    return qfleet.Run(folder)
-
-
-def upload(url, run):
-    with Mirror(url, run) as made:
-        pass
-    assert made.take_messages() == [] and made.lag_seconds == 0
-    return run
-
-
-def latest(run):
-    return Checkpoints(qfleet.Run(run), lambda message, _: pytest.fail(message)).latest()
-
-
-def contents(run):
-    run = qfleet.Run(run)
-    paths = (run.weights_path, run.config_path, run.metrics_path, run.episodes_path, *run.path.glob("tensorboard/*"))
-    state = latest(run)
-    return state["steps"], encoding.encode(state["learner"]), stored_chunks(run), [path.read_bytes() for path in paths]
-
-
-def assert_nothing_spare(objects):
-    (name,) = [name for name in objects if name.startswith("manifests/")]
-    assert objects.keys() == {name} | manifest.Manifest.model_validate_json(objects[name]).blocks
 
 
 def test_only_what_is_new_is_sent_and_what_is_replaced_goes(stages, store, url, monkeypatch):
@@ -329,57 +244,6 @@ def test_importing_it_loads_no_client():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-# Through train and resume
-
-
-def test_a_run_whose_folder_was_deleted_goes_on_from_its_mirror_as_if_it_had_not_been(stages, store, url):
-    held = contents(train(mirror=url))
-    shutil.rmtree("run")
-    assert contents(qfleet.resume(url, folder="back", **QUIET)) == held
-    run = qfleet.resume("back", steps=700, **QUIET)
-    assert contents(run)[:3] == contents(stages / "second")[:3]
-    held = contents(run)
-    shutil.rmtree("back")
-    assert contents(train("requeued", resume=True, steps=700, mirror=url)) == held
-    assert_nothing_spare(store.objects(url))
-
-
-@pytest.mark.parametrize("outage", [Store.refuse, Store.hang])
-def test_an_outage_delays_the_mirror_and_not_the_training(outage, stages, store, url, monkeypatch):
-    run = upload(url, become(stages, "first"))
-    outage(store)
-    with monkeypatch.context() as patch:
-        patch.setattr(mirror, "START_SECONDS", 0.05)
-        patch.setattr(mirror, "PATIENCE_SECONDS", 0.05)
-        patch.setattr(mirror.Mirror, "_answers", lambda self: False)
-        patch.setattr(bucket, "ANSWER_SECONDS", 1000)  # so a run that waited for one call would not end
-        with pytest.raises(qfleet.RunFailed, match="its end is not in the mirror"):
-            qfleet.resume(run, steps=700, **QUIET)
-    assert run.status["state"] == "finished" and contents(run)[:3] == contents(stages / "second")[:3]
-    store.come_back()
-    assert contents(mirror.fetch(url, Path("behind"))) == contents(stages / "first")
-    qfleet.resume(run, **QUIET)
-    assert contents(mirror.fetch(url, Path("back"))) == contents(run)
-
-
-def test_a_command_for_another_run_does_not_take_the_mirrors_for_its_own(stages, url):
-    upload(url, become(stages, "first"))
-    with pytest.raises(UsageError, match=f"{url} holds another run: learner.batch_size is 16 there"):
-        settings = {key: value for key, value in SETTINGS.items() if key != "learner.batch_size"}
-        qfleet.train("keepaway", run="other", resume=True, mirror=url, settings=settings, **QUIET)
-    assert not Path("other").exists()
-
-
-def test_a_requeued_job_takes_its_mirror_after_its_preset_has_gained_settings(stages, url, monkeypatch):
-    upload(url, become(stages, "first"))
-    load, newer = presets.load, {"learner.learning_rate_late": 1e-5}
-    monkeypatch.setattr(presets, "load", lambda name: load(name) | newer)
-    job = {"run": "other", "resume": True, "mirror": url, "steps": 100} | QUIET
-    with pytest.raises(UsageError, match="learning_rate_late is None there"):
-        qfleet.train("keepaway", settings=SETTINGS | newer, **job)
-    assert qfleet.train("keepaway", settings=SETTINGS, **job).config.learner.learning_rate_late is None
-
-
 @pytest.mark.parametrize("status", [401, 403])
 def test_googles_refusals_are_told_as_such(status):
     with pytest.raises(Exception, match="a secret") as refusal:
@@ -402,30 +266,3 @@ def test_ctrl_c_cuts_the_last_upload(stages, store, url):
         store.hang()
         threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
     assert "may be behind" in made.take_messages()[-1]
-
-
-def test_a_killed_command_resumes_from_the_url_and_no_credential_is_kept(store, url, monkeypatch, capsys):
-    flags = "--in-process", "--device", "cpu", "--set", "checkpoint.every_seconds=0.3"
-    process = start_cli("train", "keepaway", "--run", "run", "--steps", "100M", "--mirror", url, *flags)
-    try:
-        wait_for(lambda: any(json.loads(v)["steps"] for k, v in store.objects(url).items() if k.endswith(".json")))
-        denials = []
-        store.before = lambda method, path: denials.append(path) or DENIED
-        wait_for(lambda: denials and "delayed" in str(qfleet.Run("run").events["message"].to_list()))
-    finally:
-        process.kill()
-    told = "".join(process.communicate())
-    store.reset()
-    kept = [path.read_bytes() for path in Path("run").rglob("*") if path.is_file()]
-    shutil.rmtree("run")
-    steps = manifest.newest(bucket.Bucket(url)).steps
-    monkeypatch.setattr(sys, "argv", ["qfleet", "resume", url, "--run", "back", "--steps", str(steps + 200)])
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    with pytest.raises(SystemExit) as end:
-        main()
-    told += "".join(capsys.readouterr())
-    assert not end.value.code, told
-    run = qfleet.Run("back")
-    assert run.last_metrics["resumes"] == 1 and run.last_metrics["lost_transitions"] == 0
-    assert run.events["steps"][0] == steps and manifest.newest(bucket.Bucket(url)).steps >= steps + 200
-    assert not any(b"marker" in data.lower() for data in (told.encode(), *kept, *store.objects(url).values()))
