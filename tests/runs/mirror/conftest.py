@@ -38,7 +38,7 @@ def url(tmp_path):
     return f"s3://{BUCKET}/{tmp_path.name}"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def stages(tmp_path_factory):
     """One run after 400, 700 and 1,000 steps, which evict; and a fork of the first, whose files have the same names."""
     root = tmp_path_factory.mktemp("stages")
