@@ -16,7 +16,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
 
 MOST_ACTORS = 10_000
 SCORE_GAMES = 20  # the last games, whose mean is the training score
-WITH_LATE_VALUES = ("n_step", "learning_rate", "weight_decay", "target_period_updates", "weight_average")
+WITH_LATE_VALUES = ("n_step", "learning_rate", "target_period_updates", "weight_average")
 
 
 def parse_count(value: Any) -> int:
@@ -138,7 +138,6 @@ class LearnerConfig(Section):
     late_updates: PositiveCount = 62_500
     n_step_late: Annotated[PositiveCount, Field(le=256)] | None = None
     learning_rate_late: Positive | None = None
-    weight_decay_late: NonNegative | None = None
     target_period_updates_late: PositiveCount | None = None
     weight_average_late: ShareBelowOne | None = None
     publish_period_updates: PositiveCount = 25

@@ -30,7 +30,7 @@ _SCHEDULED = tuple(f"learner.{name}" for name in ("gamma", *WITH_LATE_VALUES))
 _CODE_KEYS = ("env.id", "env.wrappers", "learner.network", "learner.loss")
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
+def flatten(settings: Mapping[str, Any], prefix: str = "", without: Container[str] = ()) -> Settings:
     """Nested or dotted settings as dotted keys with plain values. None counts as not given."""
     flat: Settings = {}
     for name, value in settings.items():
@@ -38,7 +38,9 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
         if key.startswith(tuple(f"{table}." for table in _FREE_TABLES)):
             flat[key] = _plain(key, value)
         elif isinstance(value, Mapping) and (key not in KEYS or key in _FREE_TABLES):
-            flat |= flatten(value, f"{key}.")
+            flat |= flatten(value, f"{key}.", without)
+        elif key in without:
+            continue
         elif key not in KEYS:
             same_name = [known for known in KEYS if key.split(".")[-1] in _short_names(known)]
             raise UsageError(unknown("setting", key, same_name or KEYS))
@@ -73,9 +75,9 @@ def _plain(key: str, value: Any) -> Any:
     )
 
 
-def read_file(path: Path) -> Settings:
+def read_file(path: Path, without: Container[str] = ()) -> Settings:
     try:
-        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return flatten(tomllib.loads(path.read_text(encoding="utf-8-sig")), without=without)
     except UnicodeDecodeError:
         raise UsageError(f"Cannot read {path}: save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:

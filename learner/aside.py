@@ -1,6 +1,5 @@
 """Trains a dense layer's weight on another core, while the update goes on through the convolutions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from qfleet.common.config import LearnerConfig
 from qfleet.common.kernels import dense
 from qfleet.common.kernels.floats import bits_of
 from qfleet.common.layers import Dense, dense_by_kernel
-from qfleet.learner.optimisers import Optimiser, Rates
+from qfleet.learner.optimisers import Optimiser
 from qfleet.learner.prefetch import Errand, helper_threads
 
 
@@ -17,8 +16,8 @@ class TrainedAside:
     """Takes over `layer`, on a CPU. Its weight's gradient and optimiser step begin as soon as the backward pass has
     left the layer, and must end only before the layer is next called or read."""
 
-    def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool, rates: Callable[[], Rates]) -> None:
-        self.optimiser, self._rates = Optimiser(config, [layer.weight]), rates
+    def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool) -> None:
+        self.optimiser = Optimiser(config, [layer.weight])
         self._working = layer.weight.detach().bfloat16() if bf16 else layer.weight.detach()
         self._helper = helper_threads(1)
         self._step: Errand | None = None
@@ -41,7 +40,7 @@ class TrainedAside:
         """The gradient at the input, given that at the output."""
         out, at_output, working = torch.empty_like(input), bits_of(slopes.contiguous()), bits_of(self._working)
         dense.to_inputs(at_output, working, bits_of(out))
-        adam = self.optimiser.step_for_kernel(self._rates())
+        adam = self.optimiser.step_for_kernel()
         self._step = Errand(self._helper, dense.train, bits_of(input), at_output, adam, working)
         return out
 

@@ -16,7 +16,6 @@ from qfleet.common.task import Task
 from qfleet.learner.batch import Batch, empty_batch
 from qfleet.learner.decode import Decoder
 from qfleet.learner.graph import Step
-from qfleet.learner.optimisers import Rates
 from qfleet.learner.pipeline import BUFFERS, Result
 from qfleet.learner.prefetch import Prefetcher
 from qfleet.learner.readback import Readback
@@ -59,7 +58,7 @@ class _InFlight(NamedTuple):
 
 
 class DevicePipeline:
-    """`accelerate` is given the step once a batch is in place, and may return a faster one for the present rates."""
+    """`accelerate` is given the step once a batch is in place, and may return a faster one for the present rate."""
 
     def __init__(
         self,
@@ -81,7 +80,7 @@ class DevicePipeline:
         self._staging_read = [self._backend.Event(), self._backend.Event()]
         self._in_flight: deque[_InFlight] = deque()
         self._results: list[Result] = []
-        self._steps_by_rates: dict[Rates, Step] = {}
+        self._steps_by_rate: dict[float, Step] = {}
 
     def _prepare(self, samples: Samples, number: int, buffer: Packed) -> None:
         buffer.gaps.numpy()[:] = self._decoder(samples, buffer.batch, number)
@@ -90,11 +89,11 @@ class DevicePipeline:
         return self._update.gradient_step(self._input.unpack())
 
     def _step(self) -> torch.Tensor:
-        rates, eager = self._update.rates(), self._eager_step
-        if rates not in self._steps_by_rates:
-            declined = eager in self._steps_by_rates.values()
-            self._steps_by_rates[rates] = eager if declined else self._accelerate(eager)
-        return self._steps_by_rates[rates]()
+        rate, eager = self._update.learning_rate, self._eager_step
+        if rate not in self._steps_by_rate:
+            declined = eager in self._steps_by_rate.values()
+            self._steps_by_rate[rate] = eager if declined else self._accelerate(eager)
+        return self._steps_by_rate[rate]()
 
     def train(self) -> None:
         if len(self._in_flight) >= _UPDATES_IN_FLIGHT:

@@ -15,7 +15,7 @@ from qfleet.common.qfunction import from_arrays, to_array, to_arrays, uses_bf16
 from qfleet.learner import aside
 from qfleet.learner.batch import Batch
 from qfleet.learner.losses import make_loss
-from qfleet.learner.optimisers import Optimiser, Rates
+from qfleet.learner.optimisers import Optimiser
 
 
 def choose_device(name: str) -> torch.device:
@@ -75,10 +75,11 @@ class DqnUpdate:
             if suits and isinstance(layer, Dense) and layer.fused:
                 self._weights = [weight for weight in self._weights if weight is not layer.weight]
                 self._optimiser = Optimiser(self._config, self._weights)
-                self._aside.append(aside.TrainedAside(layer, self._config, self._bf16, self.rates))
+                self._aside.append(aside.TrainedAside(layer, self._config, self._bf16))
 
-    def rates(self) -> Rates:
-        return Rates.after(self._config, self.updates)
+    @property
+    def learning_rate(self) -> float:
+        return self._config.value_after("learning_rate", self.updates)
 
     def keeps_target_until(self, updates: int) -> bool:
         """Whether the target network will be the same as now after this many updates."""
@@ -161,11 +162,13 @@ class DqnUpdate:
 
         `target_values` are those of the next observations, if they are already known.
         """
+        for optimiser in (self._optimiser, *(layer.optimiser for layer in self._aside)):
+            optimiser.learning_rate = self.learning_rate
         target: Any = self.target if target_values is None else lambda _: target_values
         with self._autocast():
             parts = split_loss(self._loss(self.online, target, batch), len(batch.actions))
         (parts[0] * batch.weights).mean().backward()
-        self._optimiser.step(self.rates())
+        self._optimiser.step()
         return torch.stack([part.detach().float() for part in parts])
 
     def count(self) -> None:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("qfleet", "torch", "ray", "numpy", "numba", "gymnasium", "ale-py", "scikit-learn")
 _RUNNING: dict[str, Any] = {"state": "running", "reason": None, "processes": []}
 _LONGEST_LINES_BYTES = 8192
+_RETIRED_SETTINGS = ("learner.weight_decay_late",)  # which stored runs may hold
 
 
 class Run:
@@ -54,7 +55,7 @@ class Run:
 
     @property
     def config(self) -> Config:
-        return settings.to_config(settings.read_file(self.config_path))
+        return settings.to_config(settings.read_file(self.config_path, without=_RETIRED_SETTINGS))
 
     @property
     def metrics(self) -> polars.DataFrame:

@@ -48,7 +48,7 @@ def test_a_gamma_or_n_that_is_asked_for_holds_from_the_start(given, starts):
     assert (learner.gamma_start, learner.n_step_start) == starts
 
 
-LATE = {"n_step": 3, "learning_rate": 1.25e-4, "weight_decay": 0, "target_period_updates": 250, "weight_average": 0.99}
+LATE = {"n_step": 3, "learning_rate": 1.25e-4, "target_period_updates": 250, "weight_average": 0.99}
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,6 @@ LATE = {"n_step": 3, "learning_rate": 1.25e-4, "weight_decay": 0, "target_period
         ({}, {}),
         ({"learner.n_step": 1}, {"n_step": None}),
         ({"learner.learning_rate": 1e-4}, {"learning_rate": None}),
-        ({"learner.weight_decay": 0.1}, {"weight_decay": None}),
         ({"learner.target_period_updates": 1000}, {"target_period_updates": None}),
         ({"learner.weight_average": 0}, {"weight_average": None}),
         ({"learner.learning_rate": 1e-4, "learner.learning_rate_late": 1e-5}, {"learning_rate": 1e-5}),

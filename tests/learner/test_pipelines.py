@@ -36,12 +36,7 @@ def one_thread():
 @pytest.fixture(scope="module")
 def material():
     learner = {"network": "compact", "n_step": 2, "batch_size": 8, "target_period_updates": 5, "threads": 1}
-    learner |= {
-        "late_updates": 11,
-        "learning_rate_late": 2e-5,
-        "weight_decay_late": 20,
-        "target_period_updates_late": 3,
-    }
+    learner |= {"late_updates": 11, "learning_rate_late": 2e-5, "target_period_updates_late": 3}
     config = config_of(env=ENV, learner=learner | {"precision": "fp32"}, replay={"priority_exponent": 0.5})
     envs, (shard,) = envs_of(2, **ENV), shards_of(config)
     chunker = Chunker(envs.task, envs.observations, 16, ReturnRule.of(config))
@@ -116,18 +111,18 @@ def test_the_device_pipeline_gives_the_same_updates_on_a_cpu(material):
     np.testing.assert_array_equal(train(material, eager_on_device), train(material, plain))
 
 
-def test_a_step_is_accelerated_again_for_the_late_rates(material):
+def test_a_step_is_accelerated_again_for_the_late_learning_rate(material):
     used = []
 
     def make(config, task, decoder, update):
         def accelerate(step):
-            frozen = update.rates()  # as in a CUDA graph
+            frozen = update.learning_rate  # as in a CUDA graph
             return lambda: used.append(frozen) or step()
 
         return DevicePipeline(config, task, decoder, update, 0, accelerate)
 
     train(material, make)
-    assert used == [(1e-4, 0)] * 11 + [(2e-5, 20)] * 9
+    assert used == [1e-4] * 11 + [2e-5] * 9
 
 
 def test_a_step_that_could_not_be_accelerated_is_not_offered_again(material):

@@ -10,7 +10,7 @@ from torch import nn
 from qfleet.common import presets, settings
 from qfleet.common.qfunction import NetworkQ, make_network, to_arrays
 from qfleet.learner.losses import make_loss
-from qfleet.learner.optimisers import Optimiser, Rates
+from qfleet.learner.optimisers import Optimiser
 from qfleet.learner.update import DqnUpdate
 
 CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ def test_the_nature_update_agrees_with_plain_numpy():
 
 
 def test_adam_and_clipping_agree_with_torchs_own():
-    config = config_of(learner={"max_grad_norm": 0.5}).learner
+    config = config_of(learner={"learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}).learner
     ours = nn.Sequential(nn.Conv2d(4, 4, 2), nn.Flatten(), nn.Linear(16, 2)).to(memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
     optimiser = Optimiser(config, list(ours.parameters()))
@@ -68,15 +68,14 @@ def test_adam_and_clipping_agree_with_torchs_own():
         for network in (ours, theirs):
             (network(x).square().mean() * scale).backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
-        optimiser.step(Rates(0.01, 0.1))
+        optimiser.step()
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize(("name", "reference"), [("adam", torch.optim.AdamW), ("sgd", torch.optim.SGD)])
-@pytest.mark.parametrize(("late_decay", "due_decay"), [(None, 0.1), (0, 0), (2, 2)])
-def test_the_late_rates_begin_on_time_also_in_a_loaded_learner(name, reference, late_decay, due_decay):
-    late = {"late_updates": 3, "learning_rate_late": 0.002, "weight_decay_late": late_decay}
+def test_the_late_learning_rate_begins_on_time_also_in_a_loaded_learner(name, reference):
+    late = {"late_updates": 3, "learning_rate_late": 0.002}
     learner = {
         "optimiser": name,
         "learning_rate": 0.01,
@@ -86,12 +85,12 @@ def test_the_late_rates_begin_on_time_also_in_a_loaded_learner(name, reference, 
     update = update_of(**learner)
     theirs = copy.deepcopy(update.online)
     optimiser = reference(theirs.parameters(), weight_decay=0.1)
-    for seed, (rate, decay) in enumerate([(0.01, 0.1)] * 3 + [(0.002, due_decay)] * 3):
+    for seed, rate in enumerate([0.01] * 3 + [0.002] * 3):
         state, update, batch = update.save(), update_of(**learner), random_batch(VECTOR, 8, seed)
         update.load(state)
         update.gradient_step(batch)
         update.count()
-        optimiser.param_groups[0].update(lr=rate, weight_decay=decay)
+        optimiser.param_groups[0]["lr"] = rate
         optimiser.zero_grad()
         (scripted.last_action_loss(theirs, None, batch) * batch.weights).mean().backward()
         optimiser.step()

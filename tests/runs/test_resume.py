@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import scripted
 from helpers import start_cli, stored_chunks, wait_for
-from resumable import DQN, latest, train
+from resumable import DQN, QUIET, latest, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import qfleet
@@ -298,3 +298,15 @@ def test_a_finished_run_from_a_larger_machine_is_left_as_it_is(capsys):
     assert qfleet.resume(run).path == run.path and "has used its budget" in capsys.readouterr().err
     with pytest.raises(qfleet.UsageError, match="cannot fit in memory"):
         qfleet.resume(run, steps=400)
+
+
+def test_a_retired_setting_is_ignored_in_a_stored_run_but_refused_when_given():
+    run = train(steps=200)
+    config, text = run.config, run.config_path.read_text()
+    assert "[learner]\n" in text
+    run.config_path.write_text(text.replace("[learner]\n", "[learner]\nweight_decay_late = 0.0\n"))
+    assert run.config == config
+    assert qfleet.load(run).steps == 200
+    with pytest.raises(qfleet.UsageError, match="weight_decay_late"):
+        qfleet.train(config=run.config_path, run="other", **QUIET)
+    assert qfleet.resume(run, steps=300, progress=False).last_metrics["steps"] == 300

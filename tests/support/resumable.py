@@ -20,7 +20,6 @@ DQN = {
         "late_updates": 45,
         "n_step_late": 2,
         "learning_rate_late": 3e-4,
-        "weight_decay_late": 0.05,
         "target_period_updates_late": 9,
         "weight_average_late": 0.9,
     },
