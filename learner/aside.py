@@ -1,5 +1,6 @@
 """Trains a dense layer's weight on another core, while the update goes on through the convolutions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ class TrainedAside:
     """Takes over `layer`, on a CPU. Its weight's gradient and optimiser step begin as soon as the backward pass has
     left the layer, and must end only before the layer is next called or read."""
 
-    def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool) -> None:
-        self.optimiser = Optimiser(config, [layer.weight])
+    def __init__(self, layer: Dense, config: LearnerConfig, bf16: bool, learning_rate: Callable[[], float]) -> None:
+        self.optimiser, self._learning_rate = Optimiser(config, [layer.weight]), learning_rate
         self._working = layer.weight.detach().bfloat16() if bf16 else layer.weight.detach()
         self._helper = helper_threads(1)
         self._step: Errand | None = None
@@ -40,7 +41,7 @@ class TrainedAside:
         """The gradient at the input, given that at the output."""
         out, at_output, working = torch.empty_like(input), bits_of(slopes.contiguous()), bits_of(self._working)
         dense.to_inputs(at_output, working, bits_of(out))
-        adam = self.optimiser.step_for_kernel()
+        adam = self.optimiser.step_for_kernel(self._learning_rate())
         self._step = Errand(self._helper, dense.train, bits_of(input), at_output, adam, working)
         return out
 

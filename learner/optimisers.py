@@ -18,7 +18,7 @@ class Optimiser:
     """Running means of each gradient and its square. Weight decay is decoupled from the gradient."""
 
     def __init__(self, config: LearnerConfig, weights: list[torch.Tensor]) -> None:
-        self._config, self._weights, self.learning_rate = config, weights, config.learning_rate
+        self._config, self._weights = config, weights
         self._means = [torch.zeros_like(weight) for weight in weights]
         self._squares = [torch.zeros_like(weight) for weight in weights]
         self._steps = torch.zeros((), device=weights[0].device)
@@ -31,7 +31,7 @@ class Optimiser:
         return {weight: {"mean": mean, "square": square, "steps": self._steps} for weight, mean, square in rows}
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, learning_rate: float) -> None:
         """Apply the gradients, and clear them. A weight without one is left alone."""
         rows = zip(self._weights, self._means, self._squares, strict=True)
         weights, means, squares = map(list, zip(*(row for row in rows if row[0].grad is not None), strict=True))
@@ -40,19 +40,19 @@ class Optimiser:
             norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
             torch._foreach_mul_(gradients, (self._config.max_grad_norm / (norm + 1e-6)).clamp(max=1))
         self._steps += 1
-        getattr(self, f"_{self._config.optimiser}")(weights, gradients, means, squares)
+        getattr(self, f"_{self._config.optimiser}")(learning_rate, weights, gradients, means, squares)
         for weight in weights:
             weight.grad = None
 
-    def step_for_kernel(self) -> Adam:
+    def step_for_kernel(self, learning_rate: float) -> Adam:
         """Count a step of Adam on the one weight, and describe it for the kernel that will take it."""
         self._steps += 1
         config, (unbiased_mean, unbiased_square) = self._config, (1 - beta ** float(self._steps) for beta in _BETAS)
-        keep, rate = 1 - self.learning_rate * config.weight_decay, self.learning_rate / unbiased_mean
+        keep, rate = 1 - learning_rate * config.weight_decay, learning_rate / unbiased_mean
         numbers = np.array([keep, rate, 1 / unbiased_square, config.optimiser_epsilon, *_BETAS], np.float32)
         return Adam(self._weights[0].detach().numpy(), self._means[0].numpy(), self._squares[0].numpy(), *numbers)
 
-    def _adam(self, *tensors: list[torch.Tensor]) -> None:
+    def _adam(self, learning_rate: float, *tensors: list[torch.Tensor]) -> None:
         weights, gradients, means, squares = tensors
         torch._fused_adamw_(
             weights,
@@ -61,7 +61,7 @@ class Optimiser:
             squares,
             [],
             [self._steps] * len(weights),
-            lr=self.learning_rate,
+            lr=learning_rate,
             beta1=_BETAS[0],
             beta2=_BETAS[1],
             weight_decay=self._config.weight_decay,
@@ -70,7 +70,7 @@ class Optimiser:
             maximize=False,
         )
 
-    def _rmsprop(self, *tensors: list[torch.Tensor]) -> None:
+    def _rmsprop(self, learning_rate: float, *tensors: list[torch.Tensor]) -> None:
         """Centred: it divides by sqrt(variance + epsilon). `torch.optim.RMSprop` adds epsilon outside the root."""
         weights, gradients, means, squares = tensors
         torch._foreach_lerp_(means, gradients, 1 - _RMSPROP_DECAY)
@@ -81,9 +81,10 @@ class Optimiser:
         torch._foreach_add_(spreads, self._config.optimiser_epsilon)
         torch._foreach_sqrt_(spreads)
         torch._foreach_div_(gradients, spreads)
-        self._sgd(weights, gradients)
+        self._sgd(learning_rate, weights, gradients)
 
-    def _sgd(self, weights: list[torch.Tensor], gradients: list[torch.Tensor], *_: list[torch.Tensor]) -> None:
+    def _sgd(self, learning_rate: float, *tensors: list[torch.Tensor]) -> None:
+        weights, gradients, *_ = tensors
         if self._config.weight_decay:
-            torch._foreach_mul_(weights, 1 - self.learning_rate * self._config.weight_decay)
-        torch._foreach_add_(weights, gradients, alpha=-self.learning_rate)
+            torch._foreach_mul_(weights, 1 - learning_rate * self._config.weight_decay)
+        torch._foreach_add_(weights, gradients, alpha=-learning_rate)

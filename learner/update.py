@@ -75,7 +75,7 @@ class DqnUpdate:
             if suits and isinstance(layer, Dense) and layer.fused:
                 self._weights = [weight for weight in self._weights if weight is not layer.weight]
                 self._optimiser = Optimiser(self._config, self._weights)
-                self._aside.append(aside.TrainedAside(layer, self._config, self._bf16))
+                self._aside.append(aside.TrainedAside(layer, self._config, self._bf16, lambda: self.learning_rate))
 
     @property
     def learning_rate(self) -> float:
@@ -162,13 +162,11 @@ class DqnUpdate:
 
         `target_values` are those of the next observations, if they are already known.
         """
-        for optimiser in (self._optimiser, *(layer.optimiser for layer in self._aside)):
-            optimiser.learning_rate = self.learning_rate
         target: Any = self.target if target_values is None else lambda _: target_values
         with self._autocast():
             parts = split_loss(self._loss(self.online, target, batch), len(batch.actions))
         (parts[0] * batch.weights).mean().backward()
-        self._optimiser.step()
+        self._optimiser.step(self.learning_rate)
         return torch.stack([part.detach().float() for part in parts])
 
     def count(self) -> None:

@@ -82,7 +82,7 @@ def test_fused_convolutions_give_torchs_features_and_gradients(dtype, widths, no
 @given(batch=st.integers(1, 70), width=st.sampled_from([16, 80, 128]), size=st.sampled_from([16, 48, 64]))
 def test_the_dense_kernels_give_torchs_outputs_gradients_and_adam(dtype, batch, width, size):
     torch.manual_seed(batch)
-    config = config_of(learner={"learning_rate": 0.01, "weight_decay": 0.1, "optimiser_epsilon": 1e-2}).learner
+    config = config_of(learner={"weight_decay": 0.1, "optimiser_epsilon": 1e-2}).learner
     ours, bias = torch.randn(width, size), torch.randn(width)
     theirs = ours.clone().requires_grad_()
     optimiser, adam = Optimiser(config, [ours]), torch.optim.AdamW([theirs], 0.01, eps=1e-2, weight_decay=0.1)
@@ -93,7 +93,7 @@ def test_the_dense_kernels_give_torchs_outputs_gradients_and_adam(dtype, batch, 
         at_inputs = torch.empty_like(inputs)
         dense.to_inputs(bits_of(slopes), bits_of(working), bits_of(at_inputs))
         assert error(at_inputs, slopes.double() @ working.double()) < close
-        dense.train(bits_of(inputs), bits_of(slopes), optimiser.step_for_kernel(), bits_of(working))
+        dense.train(bits_of(inputs), bits_of(slopes), optimiser.step_for_kernel(0.01), bits_of(working))
         theirs.grad = slopes.float().T @ inputs.float()
         adam.step()
         torch.testing.assert_close(ours, theirs.detach(), atol=1e-5, rtol=0)

@@ -57,7 +57,7 @@ def test_the_nature_update_agrees_with_plain_numpy():
 
 
 def test_adam_and_clipping_agree_with_torchs_own():
-    config = config_of(learner={"learning_rate": 0.01, "weight_decay": 0.1, "max_grad_norm": 0.5}).learner
+    config = config_of(learner={"weight_decay": 0.1, "max_grad_norm": 0.5}).learner
     ours = nn.Sequential(nn.Conv2d(4, 4, 2), nn.Flatten(), nn.Linear(16, 2)).to(memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
     optimiser = Optimiser(config, list(ours.parameters()))
@@ -68,7 +68,7 @@ def test_adam_and_clipping_agree_with_torchs_own():
         for network in (ours, theirs):
             (network(x).square().mean() * scale).backward()
         nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
-        optimiser.step()
+        optimiser.step(0.01)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
