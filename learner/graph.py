@@ -22,9 +22,15 @@ def capture(step: Step) -> Step:
     torch.cuda.current_stream().wait_stream(side)
     graph = torch.cuda.CUDAGraph()
     recording = torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local")
-    # The outer context puts the stream back, which a failed capture does not.
-    with torch.cuda.stream(torch.cuda.current_stream()), recording:
-        figures = step()
+    try:
+        # The outer context puts the stream back, which a failed capture does not.
+        with torch.cuda.stream(torch.cuda.current_stream()), recording:
+            figures = step()
+    except RuntimeError:
+        # A failed capture also leaves the generator marked as capturing, so it refuses to draw. A copy is not marked.
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        generator.graphsafe_set_state(generator.clone_state())
+        raise
 
     def replay() -> torch.Tensor:
         graph.replay()
